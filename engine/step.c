@@ -1,6 +1,6 @@
 #include "engine/step.h"
 
-#include "base/numbers.h"
+#include "base/layout.h"
 
 StepSize step_size(const Plan *plan) {
     StepSize size = {
@@ -14,26 +14,21 @@ StepSize step_size(const Plan *plan) {
     return size;
 }
 
-static void *next_array(char *buffer, size_t *bytes, size_t count, size_t size) {
-    size_t offset = ROUND_UP(*bytes, 16);
-    *bytes = offset + count * size;
-    return buffer ? buffer + offset : NULL;
-}
-
 Step step_lay_out(void *buffer, StepSize size) {
     Step step = {.size = size};
-    step.spans = next_array(buffer, &step.bytes, size.spans, sizeof(Span));
-    step.tokens = next_array(buffer, &step.bytes, size.tokens, sizeof(int32_t));
-    step.positions = next_array(buffer, &step.bytes, size.tokens, sizeof(int32_t));
-    step.slots = next_array(buffer, &step.bytes, size.tokens, sizeof(int32_t));
-    step.draws = next_array(buffer, &step.bytes, size.draws, sizeof(Draw));
-    step.draw_rows = next_array(buffer, &step.bytes, size.draws, sizeof(int32_t));
-    step.draw_top_counts = next_array(buffer, &step.bytes, size.draws, sizeof(int32_t));
-    step.scored_rows = next_array(buffer, &step.bytes, size.scored, sizeof(int32_t));
-    step.scored_targets = next_array(buffer, &step.bytes, size.scored, sizeof(int32_t));
-    step.scored_top_counts = next_array(buffer, &step.bytes, size.scored, sizeof(int32_t));
-    step.states = next_array(buffer, &step.bytes, size.has_states ? size.spans : 0, sizeof(StateSlots));
-    step.blocks = next_array(buffer, &step.bytes, size.blocks, sizeof(int32_t));
+    Layout layout = {buffer, &step.bytes};
+    step.spans = layout_take(layout, size.spans, sizeof(Span));
+    step.tokens = layout_take(layout, size.tokens, sizeof(int32_t));
+    step.positions = layout_take(layout, size.tokens, sizeof(int32_t));
+    step.slots = layout_take(layout, size.tokens, sizeof(int32_t));
+    step.draws = layout_take(layout, size.draws, sizeof(Draw));
+    step.draw_rows = layout_take(layout, size.draws, sizeof(int32_t));
+    step.draw_top_counts = layout_take(layout, size.draws, sizeof(int32_t));
+    step.scored_rows = layout_take(layout, size.scored, sizeof(int32_t));
+    step.scored_targets = layout_take(layout, size.scored, sizeof(int32_t));
+    step.scored_top_counts = layout_take(layout, size.scored, sizeof(int32_t));
+    step.states = layout_take(layout, size.has_states ? size.spans : 0, sizeof(StateSlots));
+    step.blocks = layout_take(layout, size.blocks, sizeof(int32_t));
     return step;
 }
 

@@ -39,8 +39,8 @@ typedef struct {
     float *residual; // [rows, width]
     Bf16 *normed;    // [rows, width]
     int rows, width;
-    // matmul_add_norm may leave the division by the root mean square to the projections that read
-    // `normed`, and notes that here. Every other op that writes `normed` clears it.
+    // matmul_add_norm and project_experts may leave the division by the root mean square to the projections
+    // that read `normed`, and note that here. Every other op that writes `normed` clears it.
     struct {
         int parts;
         float epsilon;
@@ -285,9 +285,10 @@ typedef struct {
                           const Latent *latent, const Batch *batch);
     // Routes each row of the normalised stream. out [rows, width] = the weighted sum of the results of the
     // shared expert and of the chosen ones that are held. Padding rows choose none and give zeros.
-    // `gated` [rows, experts_gated_width] is scratch.
-    void (*project_experts)(Device *device, Bf16 *out, Bf16 *gated, const Stream *in, const Experts *experts,
-                            const Batch *batch);
+    // `gated` [rows, experts_gated_width] is scratch. With a norm `out` is too, and add_norm of the sum
+    // follows.
+    void (*project_experts)(Device *device, Bf16 *out, Bf16 *gated, Stream *in, const Experts *experts,
+                            const Batch *batch, const Norm *norm);
 
     // A row of qkvz has the queries, keys, values and z; one of ba has b and a, padded to a multiple of 8.
     // `states` is [slots, key_heads, delta_head_bytes], and out [token_count, value heads, value_size].

@@ -57,8 +57,9 @@ void model_forward(const Model *model, const Batch *batch) {
         layer->mix(model, layer, &stream, batch);
         join(model, &stream, model->attended, &layer->out, &layer->mlp_norm);
         if (layer->experts) {
-            ops->project_experts(device, model->term, model->gated, &stream, layer->experts, batch);
-            join_terms(model, &stream, next_norm);
+            ops->project_experts(device, model->term, model->gated, &stream, layer->experts, batch,
+                                 model->comm ? NULL : next_norm);
+            if (model->comm) join_terms(model, &stream, next_norm);
         } else {
             ops->project_swiglu(device, model->gated, &stream, &layer->gate_up);
             join(model, &stream, model->gated, &layer->down, next_norm);

@@ -52,8 +52,8 @@ void cpu_delta_net(Device *device, Bf16 *out, const Bf16 *qkvz, const Bf16 *ba, 
                    const DeltaNet *net, const Batch *batch);
 
 // experts.c
-void cpu_project_experts(Device *device, Bf16 *out, Bf16 *gated, const Stream *in, const Experts *experts,
-                         const Batch *batch);
+void cpu_project_experts(Device *device, Bf16 *out, Bf16 *gated, Stream *in, const Experts *experts,
+                         const Batch *batch, const Norm *norm);
 
 // latent.c
 void cpu_attend_latent(Device *device, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention *attention,

@@ -85,8 +85,8 @@ static void add_expert(Device *device, const Work *work, const Expert *expert, i
     }
 }
 
-void cpu_project_experts(Device *device, Bf16 *out, Bf16 *gated, const Stream *in, const Experts *experts,
-                         const Batch *batch) {
+void cpu_project_experts(Device *device, Bf16 *out, Bf16 *gated, Stream *in, const Experts *experts,
+                         const Batch *batch, const Norm *norm) {
     size_t count = experts->routing.count, outputs = experts->router.outputs;
     size_t rows = in->rows, values = rows * in->width;
     float *logits = NEW(float, rows *outputs);
@@ -107,6 +107,7 @@ void cpu_project_experts(Device *device, Bf16 *out, Bf16 *gated, const Stream *i
         add_expert(device, &work, &experts->held[i], experts->first_held + i);
     if (experts->shared.down.outputs) add_expert(device, &work, &experts->shared, (int)count);
     for (size_t i = 0; i < values; i++) out[i] = bf16_from_float(work.sums[i]);
+    if (norm) cpu_add_norm(device, in, out, norm);
     free(logits);
     free(work.weights);
     free(work.sums);

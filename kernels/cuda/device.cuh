@@ -137,8 +137,8 @@ void cuda_delta_net(Device *device, Bf16 *out, const Bf16 *qkvz, const Bf16 *ba,
                     const DeltaNet *net, const Batch *batch);
 
 // experts.cu
-void cuda_project_experts(Device *device, Bf16 *out, Bf16 *gated, const Stream *in, const Experts *experts,
-                          const Batch *batch);
+void cuda_project_experts(Device *device, Bf16 *out, Bf16 *gated, Stream *in, const Experts *experts,
+                          const Batch *batch, const Norm *norm);
 
 // sample.cu, score.cu
 void cuda_sample(Device *device, int32_t *tokens, const float *logits, int rows, int vocabulary,

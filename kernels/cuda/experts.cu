@@ -147,8 +147,8 @@ static Matrices matrices_of(const Experts *experts, Linear Expert::*matrix) {
             second.fp8.scales - first.fp8.scales, experts->held_count};
 }
 
-void cuda_project_experts(Device *base, Bf16 *out, Bf16 *gated, const Stream *in, const Experts *experts,
-                          const Batch *batch) {
+void cuda_project_experts(Device *base, Bf16 *out, Bf16 *gated, Stream *in, const Experts *experts,
+                          const Batch *batch, const Norm *norm) {
     CudaDevice *device = cuda_of(base);
     const Routing &routing = experts->routing;
     const ExpertsJob job = {.out = out,
@@ -166,8 +166,9 @@ void cuda_project_experts(Device *base, Bf16 *out, Bf16 *gated, const Stream *in
                             .work =
                                 experts_work_lay_out(device->scratch.work, in->rows, in->width, &routing)};
     INVARIANT(job.work.bytes <= device->scratch.work_bytes);
+    if (stream_experts(device, job, experts->router, in, norm)) return;
     cuda_project_logits(device, job.work.logits, in, &experts->router);
-    if (stream_experts(device, job)) return;
     const bool lists_are_short = in->rows * routing.chosen <= routing.count * NARROW_TILE * 2 / 3;
     lists_are_short ? multiply_by_lists<NARROW_TILE>(device, job) : multiply_by_lists<WIDE_TILE>(device, job);
+    if (norm) cuda_add_norm(device, in, out, norm);
 }

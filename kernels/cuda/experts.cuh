@@ -52,8 +52,9 @@ struct ExpertsJob {
     }
 };
 
-// experts_few.cu. Needs the logits; false if the rows are too many.
-bool stream_experts(CudaDevice *device, const ExpertsJob &job);
+// experts_few.cu. The whole op; false if the rows are too many.
+bool stream_experts(CudaDevice *device, const ExpertsJob &job, const Linear &router, Stream *stream,
+                    const Norm *norm);
 
 // One warp's shared memory. Each lane looks after every 32nd entry.
 struct Router {

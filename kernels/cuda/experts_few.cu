@@ -128,15 +128,18 @@ static RowShare share_out(const CudaDevice *device, int rows, int tiles, int run
         runs};
 }
 
-bool stream_experts(CudaDevice *device, const ExpertsJob &job) {
+bool stream_experts(CudaDevice *device, const ExpertsJob &job, const Linear &router, Stream *stream,
+                    const Norm *norm) {
     const int rows = job.in.rows, up_runs = CEIL_DIV(job.in.width, RUN);
     const int down_runs =
         job.routing.chosen * CEIL_DIV(job.down.first.inputs, RUN) + CEIL_DIV(job.down.shared.inputs, RUN);
     if (rows > MOST_ROWS || MAX(up_runs, down_runs) > MOST_RUNS) return false;
     const RowShare up = share_out(device, rows, 2 * job.gated_width / OUTPUTS, up_runs),
                    down = share_out(device, rows, CEIL_DIV(job.in.width, OUTPUTS), down_runs);
+    cuda_project_logits(device, job.work.logits, stream, &router);
     device->shared_percent = SOME_L1; // their loads wait there
     launch<route_and_gate>(device, {rows * up.blocks, THREADS}, job, up);
     launch<project_down>(device, {rows * down.blocks, THREADS}, job, down);
+    if (norm) cuda_add_norm(device, stream, job.out, norm);
     return true;
 }

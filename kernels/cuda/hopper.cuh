@@ -111,6 +111,11 @@ inline __device__ void meet_cluster() {
     __cluster_barrier_wait();
 }
 
+// After ordinary stores to shared memory, before the barrier that leads to products or copies which read it.
+inline __device__ void publish_to_engines() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 inline __device__ void prefetch_map(const CUtensorMap &map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
@@ -208,7 +213,7 @@ __device__ void group_multiply(float (&sums)[N / 8][4], uint64_t a, uint64_t b) 
     if constexpr (N == 8) WGMMA(8, "%4, %5, %6, 1, 1, 0, 0", "l"(a), "l"(b), "n"(+ADDS));
     if constexpr (N == 16) WGMMA(16, "%8, %9, %10, 1, 1, 0, 0", "l"(a), "l"(b), "n"(+ADDS));
     if constexpr (N == 32) WGMMA(32, "%16, %17, %18, 1, 1, 0, 0", "l"(a), "l"(b), "n"(+ADDS));
-
+    if constexpr (N == 64) WGMMA(64, "%32, %33, %34, 1, 1, 0, 0", "l"(a), "l"(b), "n"(+ADDS));
     if constexpr (N == 128) WGMMA(128, "%64, %65, %66, 1, 1, 0, 0", "l"(a), "l"(b), "n"(+ADDS));
     if constexpr (N == 256) WGMMA(256, "%128, %129, %130, 1, 1, 0, 0", "l"(a), "l"(b), "n"(+ADDS));
 }
@@ -220,6 +225,9 @@ __device__ void group_multiply(float (&sums)[N / 8][4], uint4 a, uint64_t b) {
         WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
     if constexpr (N == 128)
         WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 1", "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
+    if constexpr (N == 256)
+        WGMMA(256, "{%128, %129, %130, %131}, %132, 1, 1, 1, 1", "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w),
+              "l"(b));
 }
 
 #else

@@ -8,8 +8,8 @@
 
 enum { TOKENS = 128 };
 
-static void count_favourites(Device *device, Bf16 *out, Bf16 *gated, const Stream *in, const Experts *experts,
-                             const Batch *batch) {
+static void count_favourites(Device *device, Bf16 *out, Bf16 *gated, Stream *in, const Experts *experts,
+                             const Batch *batch, const Norm *norm) {
     size_t outputs = experts->router.outputs;
     float *logits = NEW(float, TOKENS *outputs);
     cpu_project_logits(device, logits, in, &experts->router);
@@ -23,7 +23,7 @@ static void count_favourites(Device *device, Bf16 *out, Bf16 *gated, const Strea
     }
     printf("%d\n", count);
     free(logits);
-    cpu_project_experts(device, out, gated, in, experts, batch);
+    cpu_project_experts(device, out, gated, in, experts, batch, norm);
 }
 
 int main(int count, char **arguments) {

@@ -85,14 +85,29 @@ static void check_experts(Pair *pair, const ExpertsShape *shape, const TwinExper
                                          &in.norms[side]);
         for (int i = 0; i <= (side == GPU); i++)
             device->ops->project_experts(device, out[i].on[side], gated.on[side], &in.on[side],
-                                         &experts->on[side], &batch.on[side]);
+                                         &experts->on[side], &batch.on[side], NULL);
     }
     // An expert's results are below 4, and may round the other way or not at all. After matmul_add_norm each
     // side has also rounded its own inputs, which both gate and up pass on.
     check_bf16(pair, "out", out[0], BF16_STEP, (before ? 4 : 2) * BF16_STEP);
     memcpy(out[1].on[CPU], twin_download(pair, out[0]), out[0].bytes);
     check_equal(pair, "two runs", out[1]);
+
+    // Whether the norm was finished or deferred shows only in the product that follows it.
+    enum { OUTPUTS = 24 };
+    TwinLinear next = twin_linear(pair, OUTPUTS, shape->width, false, 0);
+    Twin projected = twin_new(pair, (size_t)rows * OUTPUTS, sizeof(float));
+    for (Side side = CPU; side <= GPU; side++) {
+        Device *device = pair->devices[side];
+        device->ops->project_experts(device, out[1].on[side], gated.on[side], &in.on[side],
+                                     &experts->on[side], &batch.on[side], &in.norms[side]);
+        device->ops->project_logits(device, projected.on[side], &in.on[side], &next.on[side]);
+    }
+    // The same errors, and those of the rounding of the sum and of the term before it.
+    check_floats(pair, "residual", in.residual, 0, (before ? 12 : 6) * BF16_STEP);
+    check_floats(pair, "next product", projected, 0, (before ? 4 : 3) * BF16_STEP);
     twin_download(pair, gated);
+    twin_download(pair, out[1]);
 }
 
 void test_experts(Pair *pair) {

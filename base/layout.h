@@ -1,0 +1,18 @@
+// Hands out the arrays of a stretch of memory, one after another. With no memory it only counts their bytes.
+#pragma once
+
+#include <stddef.h>
+
+#include "base/numbers.h"
+
+typedef struct {
+    char *memory;
+    size_t *bytes; // taken so far
+} Layout;
+
+static inline void *layout_take(Layout layout, size_t count, size_t size) {
+    enum { ALIGNMENT = 256 };
+    size_t start = *layout.bytes;
+    *layout.bytes += ROUND_UP(count * size, ALIGNMENT);
+    return layout.memory ? layout.memory + start : NULL;
+}

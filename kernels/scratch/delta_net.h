@@ -1,0 +1,22 @@
+// The largest delta net that the CUDA kernels take, and what they keep between them.
+#pragma once
+
+#include "kernels/ops.h"
+
+enum { DELTA_SIZE = 128, DELTA_TAPS = 4, DELTA_GROUP = 8, DELTA_TOKENS = 32 };
+
+static inline bool gpu_takes_delta_net(const DeltaNet *net) {
+    return net->key_size <= DELTA_SIZE && net->value_size <= DELTA_SIZE && net->taps <= DELTA_TAPS &&
+           net->group <= DELTA_GROUP;
+}
+
+// For the stretches of DELTA_TOKENS that delta_net_prefill.cu describes. The first two are in fp16.
+typedef struct {
+    size_t bytes;
+    uint16_t *parts;   // [tokens, key_heads, 2 + group, DELTA_SIZE]: convolved queries, keys and values
+    uint16_t *mixers;  // [tokens, value heads, 2, DELTA_TOKENS]: the token's rows of T and P
+    float *log_decays; // [tokens, value heads]: since the start of its stretch
+} DeltaWork;
+
+// With no memory, it only counts.
+DeltaWork delta_work_lay_out(void *memory, size_t tokens, const DeltaNet *net);

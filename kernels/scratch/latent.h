@@ -1,0 +1,27 @@
+// The largest latents that the CUDA kernels take, and what they keep between them.
+#pragma once
+
+#include "kernels/ops.h"
+
+enum {
+    LATENT_RANK = 512,
+    LATENT_ROW = LATENT_RANK + 64,
+    LATENT_SPLIT_HEADS = 1 << 14, // bounds the splits of a decoding step, beside each span's last
+    EXPANDED_SIZE = 128,          // the largest plain keys and values that prefill expands
+};
+
+static inline bool gpu_takes_latent(int rank, int turned_size) {
+    return rank <= LATENT_RANK && rank + turned_size <= LATENT_ROW;
+}
+
+typedef struct {
+    size_t bytes;
+    Bf16 *compressed;                // [tokens, query_rank]: the queries, normalised
+    Bf16 *heads;                     // [tokens, heads, latent_rank + head_size]
+    int32_t *splits;                 // [spans, 2]: the first of a decoding span's, and their number
+    float *sums, *peaks_and_weights; // [splits, heads, latent_rank] and [splits, heads, 2]
+    Bf16 *expanded;                  // keys and values of all heads; it goes on to the end of Scratch.work
+} LatentWork;
+
+// With no memory, it only counts.
+LatentWork latent_work_lay_out(void *memory, const WorkLimits *sizes);
