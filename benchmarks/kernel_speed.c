@@ -154,7 +154,8 @@ static void time_attention(const Shape *shape, Mix mix) {
 
 // In FP8 it takes half of the same memory, and its scales some of the rest.
 static Linear linear_at(const Bf16 *memory, int outputs, int inputs) {
-    Fp8Matrix narrow = {(const Fp8 *)memory, (const float *)(memory + (size_t)outputs * inputs / 2), 128};
+    Fp8Matrix narrow = {(const Fp8 *)memory, (const float *)(memory + (size_t)outputs * inputs / 2), 128,
+                        .rounds_inputs = true};
     return (Linear){in_fp8 ? NULL : memory, NULL, outputs, inputs, in_fp8 ? narrow : (Fp8Matrix){0}};
 }
 

@@ -11,6 +11,13 @@ enum { LEAST_CHUNK = 192 };
 // gently.
 enum { ROUNDS = 4 };
 
+int pace_chunk(int budget, int position) {
+    // So deep in a prompt, a token's attention takes about as long as its products.
+    enum { DOUBLING_POSITION = 16384, LEAST_DEEP_CHUNK = 512 };
+    int64_t fair = (int64_t)budget * DOUBLING_POSITION / (DOUBLING_POSITION + position);
+    return MIN(budget, MAX((int)fair, LEAST_DEEP_CHUNK));
+}
+
 Pace pace_step(const EngineLimits *limits, const SequenceQueue *running, const SequenceQueue *waiting) {
     if (limits->stages <= 1) return (Pace){INT_MAX, INT_MAX};
     int decoding = 0, count = 0;

@@ -1,4 +1,4 @@
-// How much work one step of a pipeline takes on. Stages stand idle whenever a step takes longer than those
+// How much work one step takes on. A pipeline's stages stand idle whenever a step takes longer than those
 // around it, so the work at hand is dealt evenly among the steps in flight.
 #pragma once
 
@@ -11,3 +11,5 @@ typedef struct {
 
 // With one stage, it sets no bound.
 Pace pace_step(const EngineLimits *limits, const SequenceQueue *running, const SequenceQueue *waiting);
+// How many of `budget` tokens a prompt may take from that position on, beside streams that wait for the step.
+int pace_chunk(int budget, int position);

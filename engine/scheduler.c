@@ -170,8 +170,9 @@ static bool next_block_is_coming(const Scheduler *scheduler, const Sequence *seq
 // Choosing a step's work.
 
 static void choose(Scheduler *scheduler, Sequence *sequence) {
-    Share share = {sequence, sequence->computed,
-                   .count = MIN(sequence_tokens_left(sequence), scheduler->budget)};
+    bool has_streams = scheduler->chosen.count > 0 && scheduler->chosen.items[0].count == 1;
+    int most = has_streams ? pace_chunk(scheduler->budget, sequence->computed) : scheduler->budget;
+    Share share = {sequence, sequence->computed, .count = MIN(sequence_tokens_left(sequence), most)};
     if (has_states(scheduler))
         share.count =
             recurrence_cut(&scheduler->pool, sequence, share.count, uses_cache(scheduler, sequence));

@@ -12,12 +12,21 @@
 #include "kernels/fp8.h"
 #include "kernels/sampling.h"
 
-// A matrix in 8 bits. Its element [o, i] is values[o, i] * scales[o, i / span].
+// A matrix in 8 bits. Its element [o, i] is values[o, i] * scales[o / 8, i / span, o % 8], since kernels take
+// many outputs and few inputs at once.
 typedef struct {
     const Fp8 *values;   // [outputs, inputs]
-    const float *scales; // [outputs, ceil(inputs / span)]
+    const float *scales; // [ceil(outputs / SCALED_TOGETHER), ceil(inputs / span), SCALED_TOGETHER]
     int span;            // all the inputs, or a power of two from 8 to 128
+    // A back end may round each row of inputs to FP8 first, with a scale as cache_row_bytes describes.
+    bool rounds_inputs;
 } Fp8Matrix;
+
+enum { SCALED_TOGETHER = 8 };
+
+HOST_AND_DEVICE static inline size_t scale_index(size_t output, size_t span, size_t spans) {
+    return (output / SCALED_TOGETHER * spans + span) * SCALED_TOGETHER + output % SCALED_TOGETHER;
+}
 
 // Both sizes are multiples of 8, except the outputs of an embedding or of project_logits.
 typedef struct {
@@ -157,7 +166,7 @@ typedef struct {
 // One rank's part of a layer's experts.
 typedef struct {
     Routing routing;
-    Linear router;      // any number of outputs: the logits, then perhaps one whose sigmoid weighs `shared`
+    Linear router;      // the logits, then perhaps up to 8, of which the first's sigmoid weighs `shared`
     const float *bias;  // [routing.count], or NULL
     const Expert *held; // [held_count], of one shape and equally far apart in device memory
     int first_held, held_count;

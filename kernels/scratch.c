@@ -13,10 +13,8 @@ static size_t most_work_bytes(const WorkLimits *limits) {
 }
 
 static size_t fp8_work_bytes(const WorkLimits *limits) {
-    enum { PARTIAL_SUMS_BYTES = 24 << 20 };
-    size_t widened = (size_t)limits->stream_width * limits->width * sizeof(Bf16);
-    return limits->has_fp8_weights ? MAX(limits->tokens > MOST_FP8_ROWS ? widened : 0, PARTIAL_SUMS_BYTES)
-                                   : 0;
+    size_t widened = limits->tokens > MOST_FP8_ROWS ? limits->stream_width * sizeof(Bf16) : 0;
+    return limits->has_fp8_weights * MAX(widened, (size_t)limits->tokens) * limits->width;
 }
 
 Scratch scratch_lay_out(void *memory, const WorkLimits *limits, int multiprocessors) {
@@ -25,6 +23,7 @@ Scratch scratch_lay_out(void *memory, const WorkLimits *limits, int multiprocess
     size_t logits = (size_t)limits->logit_rows * ROUND_UP(limits->vocabulary, 4);
     scratch.cublas = layout_take(layout, CUBLAS_BYTES, 1);
     scratch.squares = layout_take(layout, (size_t)FEW_ROWS * MAX_SQUARE_PARTS, sizeof(float));
+    scratch.tasks_taken = layout_take(layout, 2, sizeof(unsigned));
     scratch.pieces_taken = layout_take(layout, 1, sizeof(unsigned));
     scratch.partials = layout_take(layout, (size_t)MOST_BLOCKS_PER_MULTIPROCESSOR * multiprocessors,
                                    PARTIAL_ATTENTION_BYTES);
@@ -32,6 +31,9 @@ Scratch scratch_lay_out(void *memory, const WorkLimits *limits, int multiprocess
     scratch.tallies = layout_take(layout, logits, sizeof(unsigned));
     scratch.zeros = layout_take(layout, MAX_HEAD_SIZE / 2, sizeof(float));
     scratch.expert_counts = layout_take(layout, MAX_EXPERTS + 1, sizeof(int32_t));
+    scratch.fp8_sums = layout_take(layout, limits->has_fp8_weights, FP8_SUMS_BYTES);
+    scratch.input_scales =
+        layout_take(layout, (size_t)limits->tokens * (limits->routing.chosen + 1), sizeof(float));
     scratch.fp8_work = layout_take(layout, scratch.fp8_work_bytes, 1);
     scratch.work = layout_take(layout, scratch.work_bytes, 1);
     return scratch;

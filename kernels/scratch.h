@@ -12,6 +12,7 @@ enum {
     MOST_BLOCKS_PER_MULTIPROCESSOR = 2, // of decode attention
     PARTIAL_ATTENTION_BYTES = 20 << 10,
     CUBLAS_BYTES = 32 << 20,
+    FP8_SUMS_BYTES = 24 << 20,
     MOST_FP8_ROWS = 384, // beyond that it pays to widen FP8 weights for cuBLASLt
 };
 
@@ -20,6 +21,7 @@ typedef struct {
     size_t bytes;
     char *cublas;                      // [CUBLAS_BYTES]
     float *squares;                    // [FEW_ROWS, MAX_SQUARE_PARTS]: what Stream.deferred refers to
+    unsigned *tasks_taken;             // and how many blocks have taken their last; both zero between kernels
     unsigned *pieces_taken;            // zero between kernels
     struct PartialAttention *partials; // one for each block
     // Both are [logit_rows, vocabulary in fours].
@@ -29,8 +31,10 @@ typedef struct {
     const float *zeros;     // [MAX_HEAD_SIZE / 2]
     int32_t *expert_counts; // [MAX_EXPERTS + 1]; zero between ops
 
-    // An FP8 product's widened weights, or its partial sums.
-    void *fp8_work;
+    // For a product with FP8 weights.
+    float *fp8_sums;     // [FP8_SUMS_BYTES]: those of its parts
+    float *input_scales; // [tokens, experts chosen + 1]
+    void *fp8_work;      // its rounded inputs, or its widened weights
     size_t fp8_work_bytes;
     // What one op keeps between its kernels: [tokens, width] of bf16, or a layout from scratch/.
     void *work;

@@ -39,7 +39,8 @@ void read_qwen_experts(Settings *settings, ModelConfig *config, bool usually_ren
 static void list_router(Model *model, Experts *experts, const char *prefix) {
     const ExpertsConfig *config = &model->config.experts;
     Axis all = whole(config->routing.count);
-    Recipe recipe = {.modules = {{"gate", all}, {config->shared_gate, whole(1)}},
+    Axis shared = {1, {0, 8 - all.size % 8}}; // padded, since cuBLASLt is many times slower on odd sizes
+    Recipe recipe = {.modules = {{"gate", all}, {config->shared_gate, shared}},
                      .inputs = whole(model->config.width)};
     list_linear(model, &experts->router, prefix, recipe);
     if (!config->biased) return;

@@ -18,6 +18,12 @@ static bool has_words(Str name, Str part) {
     return false;
 }
 
+static void allow_rounded_inputs(Weights *weights) {
+    for (Weight *weight = weights->items; weight < weights->items + weights->count; weight++) {
+        if (is_projection(weight)) weight->fp8->rounds_inputs = true;
+    }
+}
+
 // `modules` is part of a name, "re:" and a pattern for a name's start, or "Linear" for all.
 static void mark_modules(Settings *settings, Weights *weights, Str modules, int block_columns) {
     Pattern *pattern = NULL;
@@ -65,6 +71,7 @@ static void read_fp8(Settings *settings, Weights *weights) {
     mark_modules(settings, weights, STR("Linear"), read_block_columns(settings, "weight_block_size"));
     mark_listed(settings, "modules_to_not_convert", weights, 0);
     mark_listed(settings, "ignored_layers", weights, 0);
+    if (json_get(settings->object, "activation_scheme")) allow_rounded_inputs(weights);
 }
 
 static void read_group(Settings *settings, const Json *group, Weights *weights) {
@@ -89,7 +96,12 @@ static void read_compressed_tensors(Settings *settings, Weights *weights) {
     const Json *transforms = json_get(object, "transform_config");
     if (json_count(transforms)) settings_refuse(settings, "transform_config", transforms, "empty");
     if (!json_count(groups)) settings_refuse(settings, "config_groups", groups, "at least one group");
-    for (size_t i = 0; i < json_count(groups); i++) read_group(settings, &groups->items[i], weights);
+    bool all_round_inputs = true;
+    for (size_t i = 0; i < json_count(groups); i++) {
+        read_group(settings, &groups->items[i], weights);
+        all_round_inputs &= json_get(&groups->items[i], "input_activations") != NULL;
+    }
+    if (all_round_inputs) allow_rounded_inputs(weights);
     settings->object = json_get(object, "sparsity_config");
     setting_require_text(settings, "format", "dense", "dense");
     settings->object = object;
@@ -118,6 +130,7 @@ bool quantization_read(const char *folder, const char *hf_overrides, Weights *we
 
 void quantization_impose(Weights *weights) {
     if (weights_have_fp8(weights)) return;
+    allow_rounded_inputs(weights);
     for (Weight *weight = weights->items; weight < weights->items + weights->count; weight++) {
         weight->rounds_to_fp8 = is_projection(weight);
         if (weight->rounds_to_fp8) weight_set_span(weight, WHOLE_ROWS);

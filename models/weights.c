@@ -56,6 +56,10 @@ static size_t scales_a_row(const Weight *weight) {
     return span ? CEIL_DIV(column_count(weight), span) : 0;
 }
 
+static size_t scale_bytes(const Weight *weight, int rows) {
+    return ROUND_UP(rows, SCALED_TOGETHER) * scales_a_row(weight) * sizeof(float);
+}
+
 // The scales follow the values.
 static Rows rows_at(const Weight *weight, char *memory, int count) {
     return (Rows){memory, (float *)(memory + ROUND_UP(count * row_bytes(weight), ALIGNMENT))};
@@ -67,7 +71,7 @@ static Rows skip_rows(const Weight *weight, Rows rows, int count) {
 
 static size_t aligned_bytes(const Weight *weight) {
     return ROUND_UP(row_count(weight) * row_bytes(weight), ALIGNMENT) +
-           ROUND_UP(row_count(weight) * scales_a_row(weight) * sizeof(float), ALIGNMENT);
+           ROUND_UP(scale_bytes(weight, row_count(weight)), ALIGNMENT);
 }
 
 size_t weights_bytes(const Weights *weights) {
@@ -105,8 +109,13 @@ static uint64_t slice_seed(const Slice *slice, uint64_t seed) {
 static void randomize_fp8(const Weight *weight, int begin, int end, Rows out, uint64_t seed) {
     size_t columns = column_count(weight), rows = end - begin;
     seed = slice_seed(&weight->slices[0], seed);
-    for (size_t i = 0; i < rows * columns; i++)
-        ((Fp8 *)out.values)[i] = fp8_from_float(dummy_weight(seed, begin * columns + i, 0, FP8_MAX));
+    Fp8 codes[UINT8_MAX + 1]; // evenly spread, so that each random byte gives a weight
+    for (int i = 0; i <= UINT8_MAX; i++) codes[i] = fp8_from_float(FP8_MAX * ((float)i / 127.5F - 1));
+    for (size_t i = 0; i < rows * columns; i += sizeof(uint64_t)) {
+        uint64_t bytes = random_at(seed, begin * columns + i);
+        for (size_t j = 0; j < sizeof bytes; j++)
+            ((Fp8 *)out.values)[i + j] = codes[(uint8_t)(bytes >> 8 * j)];
+    }
     for (size_t i = 0; i < rows * scales_a_row(weight); i++) out.scales[i] = weight->dummy_spread / FP8_MAX;
 }
 
@@ -158,6 +167,18 @@ static bool read_rows(const Weight *weight, int begin, int end, Rows out, Error 
     return true;
 }
 
+// From one row's after another to the order of an Fp8Matrix.
+static void interleave_scales(const Weight *weight, float *scales, int rows) {
+    size_t spans = scales_a_row(weight);
+    if (spans <= 1) return;
+    float *by_rows = memcpy(NEW(float, rows *spans), scales, rows * spans * sizeof(float));
+    for (size_t row = 0; row < (size_t)rows; row++) {
+        for (size_t span = 0; span < spans; span++)
+            scales[scale_index(row, span, spans)] = by_rows[row * spans + span];
+    }
+    free(by_rows);
+}
+
 typedef struct {
     Device *device;
     bool dummy;
@@ -169,7 +190,7 @@ typedef struct {
 
 static bool fill_in_parallel(const Loader *loader, const Weight *weight, int begin, int end, Rows out,
                              Error *error) {
-    int piece = (int)CEIL_DIV(PIECE_BYTES, row_bytes(weight));
+    int piece = (int)ROUND_UP(CEIL_DIV(PIECE_BYTES, row_bytes(weight)), SCALED_TOGETHER);
     bool ok = true;
 #pragma omp parallel for schedule(dynamic) num_threads(loader->readers) if (end - begin > piece)
     for (int row = begin; row < end; row += piece) {
@@ -183,15 +204,16 @@ static bool fill_in_parallel(const Loader *loader, const Weight *weight, int beg
 #pragma omp critical
             ok = error_set(error, "%s", own.message);
         }
+        interleave_scales(weight, part.scales, MIN(piece, end - row));
     }
     return ok;
 }
 
 static bool fill_through_staging(Loader *loader, const Weight *weight, Rows target, Error *error) {
     Device *device = loader->device;
-    size_t scale_bytes = scales_a_row(weight) * sizeof(float);
     int rows = row_count(weight);
-    int rows_a_copy = (int)((STAGING_BYTES - ALIGNMENT) / (row_bytes(weight) + scale_bytes));
+    size_t group_bytes = SCALED_TOGETHER * row_bytes(weight) + scale_bytes(weight, SCALED_TOGETHER);
+    int rows_a_copy = (int)((STAGING_BYTES - ALIGNMENT) / group_bytes) * SCALED_TOGETHER;
     for (int begin = 0; begin < rows; begin += rows_a_copy, loader->copies++) {
         int count = MIN(rows_a_copy, rows - begin), turn = (int)(loader->copies % DEVICE_MARKS);
         INVARIANT(loader->staging[turn]);
@@ -199,7 +221,7 @@ static bool fill_through_staging(Loader *loader, const Weight *weight, Rows targ
         Rows from = rows_at(weight, loader->staging[turn], count), to = skip_rows(weight, target, begin);
         if (!fill_in_parallel(loader, weight, begin, begin + count, from, error)) return false;
         device->ops->copy(device, to.values, from.values, count * row_bytes(weight));
-        if (scale_bytes) device->ops->copy(device, to.scales, from.scales, count * scale_bytes);
+        if (span_of(weight)) device->ops->copy(device, to.scales, from.scales, scale_bytes(weight, count));
         device->ops->mark(device, turn);
     }
     return true;

@@ -65,6 +65,7 @@ REAL_WIDTHS = {
         "moe_intermediate_size": 256,
     },
 }
+WIDE = {"hidden_size": 2048, "num_attention_heads": 16, "head_dim": 128, "intermediate_size": 5632}
 BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
 
 
@@ -76,8 +77,8 @@ def compressed(**weights):
 # The config, the block that shares a scale, and how the scales are stored.
 FORMATS = {
     "blocks": (BLOCKS, (128, 128), "_scale_inv", lambda scales: scales),
-    "tensor": ({"quant_method": "fp8"}, (999, 999), "_scale", lambda scales: scales.reshape(())),
-    "channel": (compressed(strategy="channel"), (1, 999), "_scale", lambda scales: scales.bfloat16()),
+    "tensor": ({"quant_method": "fp8"}, (9999, 9999), "_scale", lambda scales: scales.reshape(())),
+    "channel": (compressed(strategy="channel"), (1, 9999), "_scale", lambda scales: scales.bfloat16()),
 }
 
 
@@ -97,7 +98,7 @@ def make_pair(folder, model, form, chosen=lambda name: "_proj" in name, spread=3
     """An FP8 checkpoint, and its dequantised twin in float32."""
     config, block, suffix, store = FORMATS[form]
     narrow, twin = (
-        make_checkpoint(folder / name, **(MODELS | REAL_WIDTHS)[model]) for name in ("fp8", "twin")
+        make_checkpoint(folder / name, **(MODELS | REAL_WIDTHS | {"wide": WIDE})[model]) for name in ("fp8", "twin")
     )
     stored = load_file(twin / "model.safetensors")
     exact = {name: tensor.float() for name, tensor in stored.items()}
@@ -147,6 +148,26 @@ def test_real_widths(tmp_path, model):
     check_on_gpu(narrow, PROMPTS, NEW_TOKENS, reference=twin)
 
 
+def rounded_rows(rows):
+    scales = 2 ** (rows.float().abs().amax(-1, keepdim=True).log2().floor() - 7)
+    return ((rows / scales).to(FP8).float() * scales).to(rows.dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("model", "form"), [("wide", "blocks"), ("wide", "channel"), ("deepseek-r1", "blocks")])
+def test_rounded_activations_at_real_widths(tmp_path, model, form):
+    """The bf16 run of transformers, which sets the bound, rounds its projections' inputs too."""
+    narrow, twin = make_pair(tmp_path, model, form)
+    config = FORMATS[form][0] | {"activation_scheme": "dynamic"}
+    if form == "channel":
+        config["config_groups"] = {"0": config["config_groups"]["0"] | {"input_activations": {"num_bits": 8}}}
+    change_config(narrow, quantization_config=config)
+    for name, module in reference.reference_models(str(twin))[1].named_modules():
+        if "_proj" in name:
+            module.register_forward_pre_hook(lambda _, inputs: rounded_rows(inputs[0]))
+    check_on_gpu(narrow, PROMPTS, NEW_TOKENS, reference=twin)
+
+
 @pytest.mark.parametrize("rank", [0, 2, 3])
 def test_a_shard_that_is_staged_as_for_a_gpu_holds_the_same_weights(tmp_path, rank):
     narrow, twin = make_pair(tmp_path, "dense", "blocks")
@@ -183,11 +204,6 @@ def test_dummy_weights_are_sane(tmp_path):
     make_checkpoint(tmp_path, files=0, quantization_config=BLOCKS, **DENSE)
     _, scores = answers_of(tmp_path, "--load-format", "dummy")[-1]
     assert 1 < torch.tensor([value for *_, value in scores]).std() < 5
-
-
-def rounded_rows(rows):
-    scales = 2 ** (rows.float().abs().amax(-1, keepdim=True).log2().floor() - 7)
-    return ((rows / scales).to(FP8).float() * scales).to(rows.dtype)
 
 
 @pytest.fixture

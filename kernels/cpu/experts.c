@@ -98,8 +98,8 @@ void cpu_project_experts(Device *device, Bf16 *out, Bf16 *gated, Stream *in, con
     cpu_project_logits(device, logits, in, &experts->router);
     for (size_t row = 0; row < rows; row++) {
         if (batch->slots[row] < 0) continue;
-        float *weights =
-            memcpy(work.weights + row * work.stride, logits + row * outputs, outputs * sizeof(float));
+        float *weights = memcpy(work.weights + row * work.stride, logits + row * outputs,
+                                MIN(outputs, work.stride) * sizeof(float));
         route(weights, experts);
         weights[count] = outputs > count ? cpu_sigmoid(weights[count]) : 1;
     }

@@ -34,7 +34,7 @@ INLINED float weight_at(const Linear *linear, size_t output, size_t input) {
     size_t at = output * linear->inputs + input, span = linear->fp8.span;
     if (linear->weight) return bf16_to_float(linear->weight[at]);
     return fp8_to_float(linear->fp8.values[at]) *
-           linear->fp8.scales[output * CEIL_DIV(linear->inputs, span) + input / span];
+           linear->fp8.scales[scale_index(output, input / span, CEIL_DIV(linear->inputs, span))];
 }
 
 // One head of one token.

@@ -25,7 +25,7 @@ INLINED void dot_fp8_tile_of(TileRow *out, const float *in, int rows, const Line
         for (size_t i = s * span; i < MIN((s + 1) * span, size); i += LANES) {
             UNROLLED for (int c = 0; c < TILE_COLUMNS; c++) {
                 Floats column = widen_fp8(linear->fp8.values + outputs[c] * size + i) *
-                                linear->fp8.scales[outputs[c] * spans + s];
+                                linear->fp8.scales[scale_index(outputs[c], s, spans)];
                 UNROLLED for (int r = 0; r < rows; r++) {
                     sums[r][c] += column * *(const Floats *)(in + r * size + i);
                 }

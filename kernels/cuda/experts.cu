@@ -3,9 +3,10 @@
 //
 // The order within a list is left to chance. No result depends on it, since a row is a column of its own in
 // every product, and its experts' results are added in the order of their merits.
-#include "kernels/cuda/experts.cuh"
+#include <initializer_list>
+
 #include "kernels/cuda/norm.cuh"
-#include "kernels/cuda/tiles.cuh"
+#include "kernels/cuda/tile_tasks.cuh"
 
 constexpr int ROUTING_WARPS = 4, THREADS = 256;
 
@@ -53,90 +54,101 @@ static __global__ __launch_bounds__(THREADS) void cut_lists(ListPart *parts, int
     for (int i = 0; i < LISTS; i++) {
         const int expert = threadIdx.x * LISTS + i;
         if (lengths[i]) counts[expert] = 0;
-        for (int first = 0; first < lengths[i]; first += part_rows)
-            parts[next++] = {expert, first, min(lengths[i] - first, part_rows)};
+        // Evenly, since a short part takes nearly as long as a full one.
+        const int count = CEIL_DIV(lengths[i], part_rows), units = CEIL_DIV(lengths[i], NARROW_TILE);
+        for (int part = 1, first = 0, end; part <= count; part++, first = end) {
+            end = min(units * part / count * NARROW_TILE, lengths[i]);
+            parts[next++] = {expert, first, end - first, count == 1};
+        }
     }
     for (int part = total + threadIdx.x; part < most_parts; part += THREADS) parts[part] = {};
 }
 
-// How one matrix's outputs are shared among the blocks of a part.
-struct Sharing {
-    bool is_down;
-    int blocks, outputs;
-};
-
-template <int TOKENS>
-static __global__ __launch_bounds__(TILE_THREADS,
-                                    2) void multiply_lists(const __grid_constant__ ExpertsJob job,
-                                                           const Sharing sharing) {
-    let_next_kernel_start();
-    wait_for_inputs();
-    const ListPart part = job.work.parts[blockIdx.x / sharing.blocks];
-    const bool is_down = sharing.is_down;
-    const Linear linear = (is_down ? job.down : job.gate_up).of(part.expert);
-    const int first_output = blockIdx.x % sharing.blocks * sharing.outputs;
-    if (part.count == 0 || first_output >= linear.outputs) return;
-    const TileTask task = {is_down ? Epilogue::STORE : Epilogue::SWIGLU,
-                           is_down ? job.work.results : job.gated,
-                           is_down ? job.gated : job.in.normed,
-                           part.count,
-                           linear,
-                           first_output,
-                           min(first_output + sharing.outputs, linear.outputs),
-                           0,
-                           linear.inputs};
-    multiply_tiles<TOKENS>(task, [&](int token) {
-        const int index = job.work.lists[(size_t)part.expert * job.in.rows + part.first + token],
-                  row = index / job.choices_a_row();
-        const size_t width = job.in.width, gated = job.gated_at(row, index % job.choices_a_row());
-        if (is_down) return TileRow{index * width, (uint32_t)(gated / CHUNK), 1};
-        return TileRow{2 * gated, (uint32_t)(row * width / CHUNK), job.work.scales[row]};
-    });
-}
-
-// A thread a chunk of `out`. Bound by memory.
-static __global__ __launch_bounds__(THREADS) void add_results(const __grid_constant__ ExpertsJob job) {
-    let_next_kernel_start();
-    wait_for_inputs();
-    const int chunks = job.in.width / CHUNK, blocks = CEIL_DIV(chunks, THREADS);
-    const int row = blockIdx.x / blocks, chunk = blockIdx.x % blocks * THREADS + threadIdx.x;
-    if (chunk >= chunks) return;
+// A row's weighted sum of one chunk of its experts' results.
+static __device__ uint4 sum_of_results(const ExpertsJob &job, size_t row, int chunk) {
     Eight sum = {};
-#pragma unroll 4
+#pragma unroll 6
     for (int place = 0; place < job.choices_a_row(); place++) {
-        const size_t index = (size_t)row * job.choices_a_row() + place;
+        const size_t index = row * job.choices_a_row() + place;
         const Choice choice = job.work.choices[index];
-        const uint4 *results = (const uint4 *)job.work.results + index * chunks;
+        const uint4 *results = (const uint4 *)(job.work.results + index * job.in.width);
         const Eight result = Eight::of(choice.expert >= 0 ? results[chunk] : uint4{});
 #pragma unroll
         for (int i = 0; i < CHUNK; i++)
             sum.values[i] += choice.expert >= 0 ? choice.weight * result.values[i] : 0;
     }
-    ((uint4 *)job.out)[(size_t)row * chunks + chunk] = sum.packed();
+    return sum.packed();
 }
 
-// A block starts slowly, since it must learn its part. So where inputs are few it takes several tiles.
-static Sharing share_outputs(const CudaDevice *device, const Matrices &matrices, bool is_down, int parts) {
-    constexpr int ENOUGH_INPUTS = 2048;
-    const int tiles = CEIL_DIV(MAX(matrices.first.outputs, matrices.shared.outputs), TILE_OUTPUTS);
-    const int each =
-        MAX(MIN(ENOUGH_INPUTS / matrices.first.inputs, parts * tiles / (8 * device->multiprocessors)), 1);
-    return {is_down, CEIL_DIV(tiles, each), each * TILE_OUTPUTS};
+// A block a row. Bound by memory.
+template <bool ZERO_CENTRED>
+static __global__ __launch_bounds__(1024) void add_results(const __grid_constant__ ExpertsJob job,
+                                                           const Norm norm) {
+    const size_t start = (size_t)blockIdx.x * job.in.width;
+    auto sum = [&](int chunk) { return sum_of_results(job, blockIdx.x, chunk); };
+    let_next_kernel_start();
+    wait_for_inputs();
+    if (norm.gain)
+        return add_norm_row<ZERO_CENTRED>(job.in.normed + start, job.in.residual + start, job.in.width, norm,
+                                          true, sum);
+    for (int chunk = threadIdx.x; chunk < job.in.width / CHUNK; chunk += blockDim.x)
+        ((uint4 *)(job.out + start))[chunk] = sum(chunk);
 }
 
-template <int TOKENS>
+static bool hopper_takes(const CudaDevice *device, const Matrices &matrices) {
+    const Linear &shared = matrices.shared.outputs ? matrices.shared : matrices.first;
+    return hopper_takes_tiles(device, matrices.first) && hopper_takes_tiles(device, shared) &&
+           !shared.weight == !matrices.first.weight;
+}
+
+// The first product's rounded inputs borrow `out`, and the second's replace their originals.
+static void round_inputs(CudaDevice *device, ListTasks &tasks) {
+    const ExpertsJob &job = tasks.job;
+    Rounding rounding = {job.out, device->scratch.input_scales, tasks.in, job.in.rows, job.in.width};
+    if (tasks.is_down)
+        rounding = {job.gated,       rounding.scales, job.gated,           job.in.rows,
+                    job.gated_width, false,           job.choices_a_row(), job.down.first.inputs};
+    round_inputs(device, rounding);
+    tasks.in = (const Bf16 *)rounding.out;
+    tasks.input_scales = rounding.scales;
+}
+
+// A task starts slowly, since its part must be looked up. So where inputs are few it takes several tiles.
+static void share_outputs(const CudaDevice *device, ListTasks &tasks, int parts, int tile_outputs) {
+    constexpr int ENOUGH_INPUTS = 1024;
+    const Matrices &matrices = tasks.matrices();
+    const int tiles = CEIL_DIV(MAX(matrices.first.outputs, matrices.shared.outputs), tile_outputs);
+    const int each = MAX(MIN(tune("ENOUGH", ENOUGH_INPUTS) / matrices.first.inputs,
+                             parts * tiles / (8 * device->multiprocessors)),
+                         1);
+    tasks.shares = CEIL_DIV(tiles, each);
+    tasks.share_outputs = each * tile_outputs;
+    tasks.count = parts * tasks.shares;
+}
+
 static void multiply_by_lists(CudaDevice *device, const ExpertsJob &job) {
     const int rows = job.in.rows, routed = rows * job.routing.chosen;
-    const int parts = MIN(routed, job.down.held_count + routed / TOKENS) + CEIL_DIV(rows, TOKENS);
+    const bool on_hopper = hopper_takes(device, job.gate_up) && hopper_takes(device, job.down);
+    const bool is_narrow = !on_hopper && routed <= job.routing.count * NARROW_TILE * 2 / 3;
+    const int part_rows = is_narrow ? NARROW_TILE : WIDE_TILE;
+    const int parts = MIN(routed, job.down.held_count + routed / part_rows) + CEIL_DIV(rows, part_rows);
     int32_t *counts = device->scratch.expert_counts;
     device->shared_percent = ALL_SHARED;
     launch<list_rows>(device, {CEIL_DIV(rows, ROUTING_WARPS), ROUTING_WARPS * WARP}, job, counts);
-    launch<cut_lists>(device, {1, THREADS}, job.work.parts, parts, TOKENS, counts);
-    for (int is_down = 0; is_down < 2; is_down++) {
-        const Sharing sharing = share_outputs(device, is_down ? job.down : job.gate_up, is_down, parts);
-        launch<multiply_lists<TOKENS>>(device, tile_grid<TOKENS>(parts * sharing.blocks), job, sharing);
+    launch<cut_lists>(device, {1, THREADS}, job.work.parts, parts, part_rows, counts);
+    for (bool is_down : {false, true}) {
+        ListTasks tasks = {job, is_down, is_down ? job.gated : job.in.normed};
+        share_outputs(device, tasks, parts, on_hopper ? HOPPER_OUTPUTS : TILE_OUTPUTS);
+        if (on_hopper) {
+            if (!tasks.matrices().first.weight) round_inputs(device, tasks);
+            multiply_on_hopper(device, tasks);
+        } else if (is_narrow) {
+            launch<multiply_tasks<NARROW_TILE, ListTasks>>(device, tile_grid<NARROW_TILE>(tasks.count),
+                                                           tasks);
+        } else {
+            launch<multiply_tasks<WIDE_TILE, ListTasks>>(device, tile_grid<WIDE_TILE>(tasks.count), tasks);
+        }
     }
-    launch<add_results>(device, {rows * CEIL_DIV(job.in.width / CHUNK, THREADS), THREADS}, job);
 }
 
 static Matrices matrices_of(const Experts *experts, Linear Expert::*matrix) {
@@ -168,7 +180,10 @@ void cuda_project_experts(Device *base, Bf16 *out, Bf16 *gated, Stream *in, cons
     INVARIANT(job.work.bytes <= device->scratch.work_bytes);
     if (stream_experts(device, job, experts->router, in, norm)) return;
     cuda_project_logits(device, job.work.logits, in, &experts->router);
-    const bool lists_are_short = in->rows * routing.chosen <= routing.count * NARROW_TILE * 2 / 3;
-    lists_are_short ? multiply_by_lists<NARROW_TILE>(device, job) : multiply_by_lists<WIDE_TILE>(device, job);
-    if (norm) cuda_add_norm(device, in, out, norm);
+    multiply_by_lists(device, job);
+    const Grid grid = {in->rows, MIN(ROUND_UP(in->width / CHUNK, WARP), 1024)};
+    with_flag(norm && norm->zero_centred, [&](auto centred) {
+        launch<add_results<centred()>>(device, grid, job, norm ? *norm : Norm{});
+    });
+    if (norm) in->deferred = {};
 }

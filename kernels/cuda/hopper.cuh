@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cuda.h>
+#include <initializer_list>
 
 #include "kernels/cuda/primitives.cuh"
 
@@ -12,27 +13,35 @@ constexpr int BOX_WIDTH = 64;
 
 template <int ROWS>
 struct alignas(1024) Box {
-    Bf16 values[ROWS][BOX_WIDTH];
+    Bf16 values[ROWS][BOX_WIDTH]; // or twice as many of FP8
+
+    __device__ uint4 *chunk(int row, int number) {
+        return (uint4 *)values[row] + (number ^ row % 8);
+    }
 };
 
-// One dimension of an array of bf16 beyond its innermost, and how much of it a copy takes.
+// One dimension of an array beyond its innermost, and how much of it a copy takes.
 struct Dimension {
     size_t size, stride;
     int box;
 };
 
-// Copies take BOX_WIDTH of `width`. What lies outside the array reads as zeros.
-inline CUtensorMap tensor_map(const CudaDevice *device, const Bf16 *array, int width, Dimension rows,
-                              Dimension layers = {}) {
-    const cuuint64_t sizes[] = {(size_t)width, rows.size, layers.size},
-                     strides[] = {rows.stride * sizeof(Bf16), layers.stride * sizeof(Bf16)};
-    const cuuint32_t box[] = {BOX_WIDTH, (unsigned)rows.box, (unsigned)layers.box}, steps[] = {1, 1, 1};
+// Of bf16 or FP8. Copies take a box's row of `width`. What lies outside the array reads as zeros.
+template <typename Value>
+CUtensorMap tensor_map(const CudaDevice *device, const Value *array, int width, Dimension first,
+                       Dimension second = {}, Dimension third = {}, Dimension fourth = {}) {
+    cuuint64_t sizes[5] = {(size_t)width}, strides[4];
+    cuuint32_t box[5] = {sizeof(Box<1>::values) / sizeof(Value)}, steps[] = {1, 1, 1, 1, 1}, rank = 1;
+    for (const Dimension &next : {first, second, third, fourth}) {
+        if (next.size == 0) break;
+        sizes[rank] = next.size, strides[rank - 1] = next.stride * sizeof(Value), box[rank++] = next.box;
+    }
     CUtensorMap map;
     CUresult status = ((decltype(&cuTensorMapEncodeTiled))device->encode_tensor_map)(
-        &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, layers.size ? 3 : 2, (void *)array, sizes, strides, box,
-        steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    if (status) die("CUDA error %d in describing an array of %zu x %d", status, rows.size, width);
+        &map, sizeof(Value) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, rank,
+        (void *)array, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    if (status) die("CUDA error %d in describing an array of %zu x %d", status, first.size, width);
     return map;
 }
 
@@ -55,6 +64,11 @@ struct Barrier {
     __device__ void arrive_expecting(unsigned bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
                      "r"(bytes)
+                     : "memory");
+    }
+    // Arrives once this thread's copies of chunks and words so far are done.
+    __device__ void arrive_after_copies() {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this))
                      : "memory");
     }
     // For the phase of that number, from 0; phase -1 is complete from the start. Only a bug makes a copy
@@ -137,6 +151,16 @@ inline __device__ void copy_box(void *to, const CUtensorMap &map, int column, in
                  : "memory");
 }
 
+// For five dimensions, of which it takes the second and third from their starts.
+inline __device__ void copy_deep_box(void *to, const CUtensorMap &map, int column, int fourth, int fifth,
+                                     Barrier &barrier, Reuse reuse) {
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                 "[%0], [%1, {%2, %7, %7, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+                 "l"(&map), "r"(column), "r"(fourth), "r"(fifth), "r"(shared_address(&barrier)),
+                 "l"((uint64_t)reuse), "r"(0)
+                 : "memory");
+}
+
 // To the same place in both blocks of a cluster of two, each of which counts the bytes.
 inline __device__ void copy_box_to_pair(void *to, const CUtensorMap &map, int column, int row,
                                         Barrier &barrier) {
@@ -151,10 +175,10 @@ inline __device__ void copy_box_to_pair(void *to, const CUtensorMap &map, int co
 struct Operand {
     uint64_t bits;
 
-    __device__ Operand(const void *start, int box_bytes = 16) {
-        constexpr uint64_t EIGHT_ROWS = 8 * BOX_WIDTH * sizeof(Bf16), SWIZZLE_128_BYTES = 1;
+    __device__ Operand(const void *start, int box_bytes = 16, uint64_t between_eights = sizeof(Box<8>)) {
+        constexpr uint64_t SWIZZLE_128_BYTES = 1;
         bits = (shared_address(start) & 0x3ffff) >> 4 | (uint64_t)box_bytes >> 4 << 16 |
-               EIGHT_ROWS >> 4 << 32 | SWIZZLE_128_BYTES << 62;
+               between_eights >> 4 << 32 | SWIZZLE_128_BYTES << 62;
     }
     __device__ uint64_t after(unsigned values) const {
         return bits + values / CHUNK;
@@ -186,36 +210,42 @@ __device__ void pin(float (&sums)[N][4]) {
 #define SUMS_16(n) SUMS_8(n), SUMS_8(n + 1)
 #define SUMS_32(n) SUMS_16(n), SUMS_16(n + 2)
 #define SUMS_64(n) SUMS_32(n), SUMS_32(n + 4)
+#define SUMS_96(n) SUMS_64(n), SUMS_32(n + 8)
 #define SUMS_128(n) SUMS_64(n), SUMS_64(n + 8)
 #define SUMS_256(n) SUMS_128(n), SUMS_128(n + 16)
 #define NAMES_8 "%0, %1, %2, %3"
 #define NAMES_16 NAMES_8 ", %4, %5, %6, %7"
 #define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_64 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define NAMES_128                                                                                            \
-    NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"              \
-             ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_96 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define NAMES_128 NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define NAMES_256                                                                                            \
     NAMES_128                                                                                                \
     ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"                       \
     ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"                       \
     ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"           \
     ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define WGMMA(N, operands, ...)                                                                              \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" NAMES_##N "}, " operands ";"   \
+#define WGMMA_OF(types, N, operands, ...)                                                                    \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N types " {" NAMES_##N "}, " operands ";"              \
                  : SUMS_##N(0)                                                                               \
                  : __VA_ARGS__)
+#define WGMMA(...) WGMMA_OF("k16.f32.bf16.bf16", __VA_ARGS__)
+#define WGMMA_OF_BOXES(SIZE, operands)                                                                       \
+    if constexpr (N == SIZE && !IS_FP8) WGMMA(SIZE, operands ", 1, 1, 0, 0", "l"(a), "l"(b), "n"(+ADDS));    \
+    if constexpr (N == SIZE && IS_FP8)                                                                       \
+    WGMMA_OF("k32.f32.e4m3.e4m3", SIZE, operands ", 1, 1", "l"(a), "l"(b), "n"(+ADDS))
 
-// sums [64, N] = (ADDS ? sums : 0) + a [64, 16] . b [N, 16]^T. Warp w of the group has rows 16w on, laid
-// out as in multiply_add.
-template <int N, bool ADDS = true>
+// sums [64, N] = (ADDS ? sums : 0) + a [64, 16] . b [N, 16]^T, or with 32 columns of FP8. Warp w of the group
+// has rows 16w on, laid out as in multiply_add.
+template <int N, bool ADDS = true, bool IS_FP8 = false>
 __device__ void group_multiply(float (&sums)[N / 8][4], uint64_t a, uint64_t b) {
-    if constexpr (N == 8) WGMMA(8, "%4, %5, %6, 1, 1, 0, 0", "l"(a), "l"(b), "n"(+ADDS));
-    if constexpr (N == 16) WGMMA(16, "%8, %9, %10, 1, 1, 0, 0", "l"(a), "l"(b), "n"(+ADDS));
-    if constexpr (N == 32) WGMMA(32, "%16, %17, %18, 1, 1, 0, 0", "l"(a), "l"(b), "n"(+ADDS));
-    if constexpr (N == 64) WGMMA(64, "%32, %33, %34, 1, 1, 0, 0", "l"(a), "l"(b), "n"(+ADDS));
-    if constexpr (N == 128) WGMMA(128, "%64, %65, %66, 1, 1, 0, 0", "l"(a), "l"(b), "n"(+ADDS));
-    if constexpr (N == 256) WGMMA(256, "%128, %129, %130, 1, 1, 0, 0", "l"(a), "l"(b), "n"(+ADDS));
+    WGMMA_OF_BOXES(8, "%4, %5, %6");
+    WGMMA_OF_BOXES(16, "%8, %9, %10");
+    WGMMA_OF_BOXES(32, "%16, %17, %18");
+    WGMMA_OF_BOXES(64, "%32, %33, %34");
+    WGMMA_OF_BOXES(96, "%48, %49, %50");
+    WGMMA_OF_BOXES(128, "%64, %65, %66");
+    WGMMA_OF_BOXES(256, "%128, %129, %130");
 }
 
 // sums [64, N] += a [64, 16], from registers, . b [16, N]

@@ -1,10 +1,11 @@
 // The matrix products: one fused kernel for few rows, and for many, cuBLASLt followed by a small kernel.
 #include "kernels/cuda/matmul.cuh"
+#include "kernels/cuda/weights.cuh"
 
 static int launch_few_rows(CudaDevice *device, FewRows job) {
     // The portable form hands over to the next kernel sooner, and Hopper's streams faster.
-    const bool portable =
-        !device->is_hopper || !job.linear.weight || (device->widest <= SMALL_MODEL && job.tokens <= 8);
+    const bool portable = !device->is_hopper || format_of(job.linear) == Format::RAGGED_FP8 ||
+                          (device->widest <= tune("SMALL", SMALL_MODEL) && job.tokens <= 8);
     device->shared_percent = portable ? SOME_L1 : ALL_SHARED; // its loads wait in L1
     job.squares = device->scratch.squares;
     return portable ? multiply_portably(device, job) : multiply_on_hopper(device, job);

@@ -8,22 +8,32 @@
 //
 // A block's ring of copies fills with weights before it waits for its inputs. Two blocks fit a
 // multiprocessor, so while one kernel hands over to the next, a third already keeps the memory busy.
+//
+// FP8 weights take the same way, in runs twice as long, and each warp widens its 16 rows in registers.
 #include "kernels/cuda/hopper.cuh"
 #include "kernels/cuda/matmul.cuh"
+#include "kernels/cuda/weights.cuh"
 
 constexpr int TILE = 64, MOST_PARTS = 8;
-constexpr int NARROWEST = 8;                       // columns of a product
-constexpr int BOXES = 2, STEP = BOXES * BOX_WIDTH; // inputs in a stage, before folding
+constexpr int NARROWEST = 8; // columns of a product
+constexpr int BOXES = 2;     // of weights in a stage
 constexpr int MOST_STAGES = 6, BLOCK_BYTES = 113 << 10;
 constexpr int THREADS = WARPGROUP + 2 * WARP; // one warp copies the weights, and one the tokens
 
-template <int TOKENS>
+// The inputs in a row of a box of weights.
+static __host__ __device__ constexpr int run_length(bool is_fp8) {
+    return is_fp8 ? FP8_RUN : BOX_WIDTH;
+}
+
+template <int TOKENS, bool IS_FP8>
 struct HopperBlock {
+    static constexpr int RUN = run_length(IS_FP8);
     struct Stage {
         Box<TILE> weights[BOXES];
-        Box<TOKENS> inputs[BOXES];
+        Box<TOKENS> inputs[BOXES][RUN / BOX_WIDTH];
     };
-    float sums[TOKENS * TILE]; // [parts, TOKENS, TILE / parts]
+    float weight_scales[IS_FP8 ? MOST_STAGES : 1][BOXES][IS_FP8 ? TILE : 1];
+    alignas(16) float sums[TOKENS * TILE]; // [parts, TOKENS, TILE / parts]
     float scales[TOKENS];
     Barrier filled[MOST_STAGES], emptied[MOST_STAGES];
     Barrier sums_arrived, sums_read;
@@ -45,8 +55,8 @@ struct Share {
     int first_output, output_stride, first_input, end_input, step;
     int stages, stage = 0, phase = 0;
 
-    __device__ Share(const HopperJob &job)
-        : part(blockIdx.x & (job.split - 1)), step(STEP * job.fold), stages(job.stages) {
+    __device__ Share(const HopperJob &job, int run)
+        : part(blockIdx.x & (job.split - 1)), step(BOXES * run * job.fold), stages(job.stages) {
         const int shift = log_2(job.split), height = TILE >> log_2(job.fold);
         const int steps = (job.rows.linear.inputs + step - 1) >> log_2(step);
         first_output = (blockIdx.x >> shift) * height;
@@ -60,32 +70,95 @@ struct Share {
     }
 };
 
-template <bool WEIGHTS, int TOKENS>
-static __device__ void feed(HopperBlock<TOKENS> &block, const HopperJob &job, Share share) {
+// The whole warp calls it.
+static __device__ void copy_scales(float (&scales)[BOXES][TILE], const HopperJob &job, int tile, int input) {
+    const Linear &linear = job.rows.linear;
+#pragma unroll
+    for (int i = 0; i < BOXES * TILE; i += WARP) {
+        const int box = i / TILE, row = i % TILE + lane_id(), output = tile + (row >> log_2(job.fold));
+        const int first = input + (box * job.fold + (row & (job.fold - 1))) * FP8_RUN;
+        copy_word(&scales[box][row], scale_of(linear, output, first),
+                  output < linear.outputs && first < linear.inputs);
+    }
+}
+
+template <bool WEIGHTS, int TOKENS, bool IS_FP8>
+static __device__ void feed(HopperBlock<TOKENS, IS_FP8> &block, const HopperJob &job, Share share) {
+    constexpr int RUN = run_length(IS_FP8), PIECES = WEIGHTS ? 1 : RUN / BOX_WIDTH;
+    constexpr bool SCALES = WEIGHTS && IS_FP8;
     const CUtensorMap &map = WEIGHTS ? job.weights : job.inputs;
     prefetch_map(map);
     if (!WEIGHTS) wait_for_inputs();
-    if (!is_elected()) return;
+    const bool copies_boxes = is_elected();
+    if (!SCALES && !copies_boxes) return;
     for (int tile = share.first_output; tile < job.rows.linear.outputs; tile += share.output_stride) {
 #pragma unroll 1
         for (int input = share.first_input; input < share.end_input; input += share.step, share.advance()) {
             auto &stage = block.stages[share.stage];
             Barrier &filled = block.filled[share.stage];
             if (share.phase) block.emptied[share.stage].wait(share.phase - 1);
-            filled.arrive_expecting(WEIGHTS ? sizeof stage.weights : sizeof stage.inputs);
+            if (copies_boxes) {
+                filled.arrive_expecting(WEIGHTS ? sizeof stage.weights : sizeof stage.inputs);
 #pragma unroll
-            for (int box = 0; box < BOXES; box++) {
-                void *to = WEIGHTS ? (void *)&stage.weights[box] : &stage.inputs[box];
-                const int run = input / BOX_WIDTH + box * job.fold;
-                copy_box(to, map, job.fold > 1 ? 0 : run * BOX_WIDTH, job.fold > 1 ? run : 0,
-                         WEIGHTS ? tile : 0, filled, WEIGHTS ? Reuse::NONE : Reuse::LIKELY);
+                for (int i = 0; i < BOXES * PIECES; i++) {
+                    const int box = i / PIECES, run = input / RUN + box * job.fold;
+                    void *to = WEIGHTS ? (void *)&stage.weights[box] : &stage.inputs[box][i % PIECES];
+                    copy_box(to, map, (job.fold > 1 ? 0 : run * RUN) + i % PIECES * BOX_WIDTH,
+                             job.fold > 1 ? run : 0, WEIGHTS ? tile : 0, filled,
+                             WEIGHTS ? Reuse::NONE : Reuse::LIKELY);
+                }
+            }
+            if constexpr (SCALES)
+                copy_scales(block.weight_scales[share.stage], job, tile, input), filled.arrive_after_copies();
+        }
+    }
+    if (SCALES) commit_copies(), wait_for_copies<0>();
+}
+
+// A lane takes 16 neighbouring inputs of both sides, as in warp_product.cuh. They are chosen to spread over
+// the banks.
+template <int TOKENS>
+static __device__ void multiply_tile(HopperBlock<TOKENS, true> &block, Share &share,
+                                     float (&sums)[TOKENS / 8][4]) {
+    const int row = 16 * warp_id() + lane_id() / 4, quarter = lane_id() % 4;
+    auto grow = [](uint32_t pair) { return multiply_pairs(pair, pack(FP8_SHRINK, FP8_SHRINK)); };
+#pragma unroll 1
+    for (int input = share.first_input; input < share.end_input; input += share.step, share.advance()) {
+        auto &stage = block.stages[share.stage];
+        block.filled[share.stage].wait(share.phase);
+        float parts[BOXES][TOKENS / 8][4] = {};
+#pragma unroll
+        for (int i = 0; i < 2 * BOXES; i++) {
+            const int box = i % BOXES, chunk = 2 * quarter + (i / BOXES ^ quarter / 2);
+            const uint4 uppers = *stage.weights[box].chunk(row, chunk),
+                        lowers = *stage.weights[box].chunk(row + 8, chunk);
+#pragma unroll
+            for (int half = 0; half < 2; half++) {
+                const uint4 upper = widen_fp8(half_of(uppers, half), grow),
+                            lower = widen_fp8(half_of(lowers, half), grow);
+#pragma unroll
+                for (int n = 0; n < TOKENS / 8; n++) {
+                    const uint4 x =
+                        *stage.inputs[box][chunk / 4].chunk(8 * n + lane_id() / 4, chunk % 4 * 2 + half);
+                    multiply_add(parts[box][n], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
+                    multiply_add(parts[box][n], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
+                }
             }
         }
+#pragma unroll
+        for (int i = 0; i < BOXES * TOKENS / 2; i++) {
+            const int box = i / (TOKENS / 2), n = i % (TOKENS / 2) / 4;
+            sums[n][i % 4] +=
+                parts[box][n][i % 4] * block.weight_scales[share.stage][box][row + i % 4 / 2 * 8];
+        }
+        __syncwarp();
+        if (lane_id() == 0) block.emptied[share.stage].arrive();
     }
 }
 
 template <int TOKENS>
-static __device__ void multiply_tile(HopperBlock<TOKENS> &block, Share &share, float (&sums)[TOKENS / 8][4]) {
+static __device__ void multiply_tile(HopperBlock<TOKENS, false> &block, Share &share,
+                                     float (&sums)[TOKENS / 8][4]) {
     const Operand weights(block.stages[0].weights), inputs(block.stages[0].inputs);
     const bool releases = lane_id() == 0;
     int previous = 0;
@@ -96,7 +169,7 @@ static __device__ void multiply_tile(HopperBlock<TOKENS> &block, Share &share, f
         block.filled[share.stage].wait(share.phase);
         begin_products();
 #pragma unroll
-        for (int k = 0; k < STEP; k += 16) {
+        for (int k = 0; k < BOXES * BOX_WIDTH; k += 16) {
             int box = k / BOX_WIDTH * BOX_WIDTH, column = k % BOX_WIDTH;
             group_multiply<TOKENS>(sums, weights.after(offset + box * TILE + column),
                                    inputs.after(offset + box * TOKENS + column));
@@ -125,8 +198,8 @@ static __device__ void deal_sums(int fold, int split, int part, const float (&su
     }
 }
 
-template <bool ZERO_CENTRED, int TOKENS>
-static __device__ void multiply_tiles(HopperBlock<TOKENS> &block, const HopperJob &job, Share share) {
+template <bool ZERO_CENTRED, int TOKENS, bool IS_FP8>
+static __device__ void multiply_tiles(HopperBlock<TOKENS, IS_FP8> &block, const HopperJob &job, Share share) {
     const int split = job.split, outputs = TILE >> log_2(job.fold * split), end = job.rows.linear.outputs;
     wait_for_inputs();
     Finisher<TOKENS, TILE, WARPGROUP, ZERO_CENTRED> finisher(job.rows, outputs, block.scales);
@@ -158,20 +231,21 @@ static __device__ void multiply_tiles(HopperBlock<TOKENS> &block, const HopperJo
 
 #endif
 
-template <int TOKENS, bool ZERO_CENTRED>
+template <int TOKENS, bool IS_FP8, bool ZERO_CENTRED>
 static __global__ __launch_bounds__(THREADS, 2) void multiply(const __grid_constant__ HopperJob job) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     constexpr int WARPS = WARPGROUP / WARP;
-    auto &block = shared_as<HopperBlock<TOKENS>>();
+    auto &block = shared_as<HopperBlock<TOKENS, IS_FP8>>();
     let_next_kernel_start();
     if (blockIdx.x >= job.working_blocks) return wait_for_inputs();
     if (threadIdx.x < job.stages)
-        block.filled[threadIdx.x].set_up(2), block.emptied[threadIdx.x].set_up(WARPS);
+        block.filled[threadIdx.x].set_up(2 + IS_FP8 * WARP), block.emptied[threadIdx.x].set_up(WARPS);
     if (threadIdx.x == WARP) block.sums_arrived.set_up(1), block.sums_read.set_up(WARPS * job.split);
     job.split > 1 ? meet_cluster() : __syncthreads();
     const int warp = uniform(warp_id());
-    if (warp < WARPS) return multiply_tiles<ZERO_CENTRED>(block, job, Share(job));
-    warp == WARPS ? feed<true>(block, job, Share(job)) : feed<false>(block, job, Share(job));
+    const Share share(job, run_length(IS_FP8));
+    if (warp < WARPS) return multiply_tiles<ZERO_CENTRED>(block, job, share);
+    warp == WARPS ? feed<true>(block, job, share) : feed<false>(block, job, share);
 #endif
 }
 
@@ -179,28 +253,33 @@ struct Cut {
     int fold, split;
 };
 
-// Copies take `fold` runs of BOX_WIDTH inputs from each of count / fold rows.
-static CUtensorMap folded_map(const CudaDevice *device, const Bf16 *matrix, size_t rows, size_t inputs,
-                              int fold, int count) {
-    const size_t width = fold > 1 ? BOX_WIDTH : inputs;
+// Copies take `fold` runs from each of count / fold rows.
+template <typename Value>
+static CUtensorMap folded_map(const CudaDevice *device, const Value *matrix, size_t rows, size_t inputs,
+                              int run, int fold, int count) {
+    const size_t width = fold > 1 ? run : inputs;
     return tensor_map(device, matrix, width, {inputs / width, width, fold}, {rows, inputs, count / fold});
 }
 
-template <int TOKENS>
+template <int TOKENS, bool IS_FP8>
 static int launch_tokens(CudaDevice *device, const FewRows &rows, Cut cut) {
-    using Block = HopperBlock<TOKENS>;
+    using Block = HopperBlock<TOKENS, IS_FP8>;
     constexpr int FIXED_BYTES = offsetof(Block, stages), STAGE_BYTES = sizeof(typename Block::Stage);
     constexpr int FULL_RING = MIN((BLOCK_BYTES - FIXED_BYTES) / STAGE_BYTES, MOST_STAGES);
     static_assert(FULL_RING > 1, "a stage is released only once the next has been read");
     const Linear &linear = rows.linear;
     const int tiles = CEIL_DIV(linear.outputs, TILE / cut.fold),
-              steps = CEIL_DIV(linear.inputs, STEP * cut.fold);
+              steps = CEIL_DIV(linear.inputs, BOXES * Block::RUN * cut.fold);
     const int most_clusters = device->multiprocessors / cut.split,
               clusters = equal_takers(tiles, most_clusters);
     const int stages = MIN(FULL_RING, CEIL_DIV(tiles, clusters) * CEIL_DIV(steps, cut.split));
+    auto map = [&](auto *matrix, int height, int count) {
+        return folded_map(device, matrix, height, linear.inputs, Block::RUN, cut.fold, count);
+    };
 
-    HopperJob job = {folded_map(device, linear.weight, linear.outputs, linear.inputs, cut.fold, TILE),
-                     folded_map(device, rows.in, rows.tokens, linear.inputs, cut.fold, TOKENS),
+    HopperJob job = {IS_FP8 ? map(linear.fp8.values, linear.outputs, TILE)
+                            : map(linear.weight, linear.outputs, TILE),
+                     map(rows.in, rows.tokens, TOKENS),
                      rows,
                      cut.fold,
                      cut.split,
@@ -211,13 +290,14 @@ static int launch_tokens(CudaDevice *device, const FewRows &rows, Cut cut) {
     // Two blocks of one kernel on a multiprocessor would hold up the rest. Larger clusters do not fit all.
     if (cut.split <= 2) grid.blocks = most_clusters * cut.split, grid.shared_bytes = BLOCK_BYTES;
     with_flag(rows.zero_centred,
-              [&](auto centred) { launch<multiply<TOKENS, centred()>>(device, grid, job); });
+              [&](auto centred) { launch<multiply<TOKENS, IS_FP8, centred()>>(device, grid, job); });
     return job.working_blocks;
 }
 
 // Into how many parts to cut the inputs, so that the busiest block has the least to do.
 static int best_parts(const Linear &linear, int blocks) {
-    const int tiles = CEIL_DIV(linear.outputs, TILE), steps = CEIL_DIV(linear.inputs, STEP);
+    const int tiles = CEIL_DIV(linear.outputs, TILE),
+              steps = CEIL_DIV(linear.inputs, BOXES * run_length(!linear.weight));
     auto cost = [&](int parts) {
         return CEIL_DIV(tiles, blocks / parts) * (CEIL_DIV(steps, parts) + (parts > 1));
     };
@@ -231,21 +311,26 @@ static int best_parts(const Linear &linear, int blocks) {
 // Folding is free while it only fills the narrowest product. Beyond that it serves to avoid large clusters.
 static Cut choose_cut(const CudaDevice *device, const FewRows &job) {
     Cut cut = {1, best_parts(job.linear, device->multiprocessors)};
-    while (cut.split > 1 && job.linear.inputs % BOX_WIDTH == 0) {
+    const int run = run_length(!job.linear.weight);
+    const bool has_whole_runs = job.linear.inputs % run == 0;
+    while (cut.split > 1 && has_whole_runs) {
         const bool is_unwanted = cut.split > 2 && device->widest > MEDIUM_MODEL;
         if (2 * cut.fold * job.tokens > (is_unwanted ? FEW_ROWS : NARROWEST)) break;
         cut = {2 * cut.fold, cut.split / 2};
     }
     // Memory also gives long runs of a row faster.
-    const bool has_long_rows = job.linear.inputs >= 2048 && job.linear.inputs % BOX_WIDTH == 0;
-    while (has_long_rows && cut.split == 1 && cut.fold < 4 && 2 * cut.fold * job.tokens <= NARROWEST)
+    const bool has_long_rows = job.linear.inputs >= 32 * run && has_whole_runs;
+    while (has_long_rows && cut.split == 1 && cut.fold < (job.linear.weight ? 4 : 1) &&
+           2 * cut.fold * job.tokens <= NARROWEST)
         cut.fold *= 2;
     return cut;
 }
 
 int multiply_on_hopper(CudaDevice *device, const FewRows &job) {
     const Cut cut = choose_cut(device, job);
-    if (job.tokens * cut.fold <= NARROWEST) return launch_tokens<NARROWEST>(device, job, cut);
-    if (job.tokens * cut.fold <= 16) return launch_tokens<16>(device, job, cut);
-    return launch_tokens<FEW_ROWS>(device, job, cut);
+    return with_flag(!job.linear.weight, [&](auto is_fp8) {
+        if (job.tokens * cut.fold <= NARROWEST) return launch_tokens<NARROWEST, is_fp8()>(device, job, cut);
+        if (job.tokens * cut.fold <= 16) return launch_tokens<16, is_fp8()>(device, job, cut);
+        return launch_tokens<FEW_ROWS, is_fp8()>(device, job, cut);
+    });
 }

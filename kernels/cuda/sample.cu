@@ -105,8 +105,8 @@ static __device__ int key_of_place(const Team &team, const Depths &depths, int l
                 atomicAdd(&histogram[fine ? key % BINS : key / BINS], 1);
         });
         team.sync();
-        int2 bins = {team.gather(&histogram[2 * threadIdx.x], Sum()),
-                     team.gather(&histogram[2 * threadIdx.x + 1], Sum())};
+        int2 bins = {team.sum_of_copies(&histogram[2 * threadIdx.x]),
+                     team.sum_of_copies(&histogram[2 * threadIdx.x + 1])};
         team.sync();
         Crossing crossing = find_crossing(bins, count);
         if (fine) return min(coarse * BINS + crossing.bin, limit);
@@ -130,9 +130,11 @@ struct Contest {
     Ranked winner = 0;
     float mass = 0; // of this thread's
 
-    // Noise is at most -log(fraction), so nearly every run is seen to lose without a logarithm.
-    __device__ Contest(const Team &team, const Depths &depths, int limit, uint64_t seed) {
-        float bar = 0; // a little under e to the winner's value
+    // Noise is at most -log(fraction), so nearly every run is seen to lose without a logarithm. No token
+    // matters that loses to the likeliest, which is in every draw.
+    __device__ Contest(const Team &team, const Depths &depths, int limit, uint64_t seed, int likeliest) {
+        auto just_under_exp = [](float value) { return 0.999F * __expf(value); };
+        float bar = just_under_exp(draw_noise(seed, likeliest));
         team.for_each_run(depths.logits, [&](int first, const float *run) {
             bool may_win[RUN], any = false;
 #pragma unroll
@@ -149,7 +151,7 @@ struct Contest {
                         max(winner, rank_token(draw_noise(seed, first + i) - depths.of(run[i]), first + i));
             }
             winner = reduce_lanes(winner, Largest());
-            bar = 0.999F * __expf(ranked_value(winner));
+            bar = fmaxf(bar, just_under_exp(ranked_value(winner)));
         });
     }
 };
@@ -168,7 +170,7 @@ static __device__ int draw_token(const Team &team, const float *logits, const Sa
     int own_key = INT_MAX;
     for (float nucleus = 0, mass = 0;;) { // each turn lowers the limit, and halves the mass on average
         if (own_key > limit) {            // other warps' winners still stand
-            const Contest contest(team, depths, limit, seed);
+            const Contest contest(team, depths, limit, seed, ranked_token(best));
             own = contest.winner, mass = contest.mass;
             own_key = own ? depth_key(depths.of(logits[ranked_token(own)])) : -1;
         }

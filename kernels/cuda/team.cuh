@@ -23,6 +23,7 @@ struct Team {
     int size = 1, row;
     int begin, end;  // this block's tokens
     bool is_aligned; // whether rows are whole runs
+    mutable unsigned reductions = 0;
 
     __device__ Team(int vocabulary) : is_aligned(vocabulary % RUN == 0) {
 #if __CUDA_ARCH__ >= 900
@@ -32,6 +33,7 @@ struct Team {
         int slice = ROUND_UP(CEIL_DIV(vocabulary, size), WARP);
         begin = blockIdx.x % size * slice;
         end = min(begin + slice, vocabulary);
+        sync(); // all have started, so their shared memory can be written
     }
 
     __device__ bool is_leader() const {
@@ -45,39 +47,39 @@ struct Team {
         __syncthreads();
     }
 
-    // Combines, in order, every member's copy of a shared variable.
-    template <typename T, typename Combine>
-    __device__ T gather(T *shared, Combine combine) const {
+    // A member's copy of a shared variable.
+    template <typename T>
+    __device__ T *copy_of(T *shared, int member) const {
 #if __CUDA_ARCH__ >= 900
-        if (size > 1) {
-            T copies[LARGEST_TEAM];
-#pragma unroll
-            for (int i = 0; i < LARGEST_TEAM; i++) {
-                if (i < size) copies[i] = *cooperative_groups::this_cluster().map_shared_rank(shared, i);
-            }
-#pragma unroll
-            for (int i = 1; i < LARGEST_TEAM; i++) {
-                if (i < size) copies[0] = combine(copies[0], copies[i]);
-            }
-            return copies[0];
-        }
+        if (size > 1) return cooperative_groups::this_cluster().map_shared_rank(shared, member);
 #endif
-        return *shared;
+        return shared;
+    }
+
+    __device__ int sum_of_copies(int *shared) const {
+        int sum = 0;
+#pragma unroll
+        for (int i = 0; i < LARGEST_TEAM; i++) sum += i < size ? *copy_of(shared, i) : 0;
+        return sum;
     }
 
     // Over all threads of the team; all get the result.
     template <typename T, typename Combine>
     __device__ T reduce(T value, Combine combine) const {
-        __shared__ T of_warps[WARP], result;
+        // No block gets two reductions ahead of another.
+        __shared__ T of_warps[WARP], of_blocks[2][LARGEST_TEAM];
+        T *results = of_blocks[reductions++ % 2];
         value = reduce_lanes(value, combine);
         if (lane_id() == 0) of_warps[warp_id()] = value;
-        sync();
+        __syncthreads();
         if (warp_id() == 0) {
-            value = reduce_lanes(gather(&of_warps[lane_id()], combine), combine);
-            if (lane_id() == 0) result = value;
+            value = reduce_lanes(of_warps[lane_id()], combine);
+            if (lane_id() < size) *copy_of(&results[blockIdx.x % size], lane_id()) = value;
         }
         sync();
-        return result;
+        value = results[0];
+        for (int i = 1; i < size; i++) value = combine(value, results[i]);
+        return value;
     }
 
     // Calls visit(token, logits) for this thread's runs of RUN tokens, in order and with its whole warp.

@@ -22,6 +22,8 @@ struct TileTask {
     Linear linear;
     int first_output, end_output;
     int first_input, end_input; // the first is a multiple of FP8_RUN
+    bool is_alone;              // no other task reads its weights
+    int expert;                 // as Matrices number them
 };
 
 // Where one token's row lies in `out` and `in`.
@@ -30,6 +32,32 @@ struct alignas(16) TileRow {
     uint32_t first_chunk;
     float scale; // of its sums
 };
+
+// A lane's sums of the four outputs from `output` on: sums[m][.][2 * half + .] are those of 2 * half + m.
+template <int N>
+__device__ void store_tile(const TileTask &task, const TileRow *rows, const float (&sums)[2][N][4],
+                           int output) {
+    const int outputs = task.linear.outputs, first = lane_id() % 4 * 2, tokens_left = task.tokens - first;
+    if (output >= outputs) return;
+    void *const out = task.out;
+    const uint2 bias = task.linear.bias ? *(const uint2 *)(task.linear.bias + output) : uint2{};
+    const float2 low = unpack(bias.x), high = unpack(bias.y);
+    auto store = [&](auto epilogue) {
+#pragma unroll
+        for (int i = 0; i < 2 * N; i++) {
+            const int n = i / 2, odd = i % 2;
+            if (8 * n + odd >= tokens_left) continue;
+            const TileRow row = rows[first + 8 * n + odd];
+            store_four<decltype(epilogue)::value>(
+                out, row.first_result + output, output, outputs,
+                {sums[0][n][odd] * row.scale + low.x, sums[1][n][odd] * row.scale + low.y,
+                 sums[0][n][2 + odd] * row.scale + high.x, sums[1][n][2 + odd] * row.scale + high.y});
+        }
+    };
+    if (task.epilogue == Epilogue::STORE) return store(std::integral_constant<Epilogue, Epilogue::STORE>());
+    if (task.epilogue == Epilogue::SWIGLU) return store(std::integral_constant<Epilogue, Epilogue::SWIGLU>());
+    store(std::integral_constant<Epilogue, Epilogue::STORE_FP32>());
+}
 
 // A stage has BOX_CHUNKS of each row of weights. A ragged FP8 matrix is widened on its way there.
 template <int TOKENS, bool IS_FP8>
@@ -125,9 +153,9 @@ struct Tiler {
         commit_copies();
     }
 
-    // Row r of the tensor cores' operand m is the warp's output r % 8 * 4 + 2 * m + r / 8.
+    // Row r of the tensor cores' operand m is the warp's output r % 8 * 4 + r / 8 * 2 + m.
     __device__ void load_operands(uint4 (&operands)[4], int m, int stage, int box) {
-        const int lane = lane_id(), first = WARP * warp_id() + 2 * m;
+        const int lane = lane_id(), first = WARP * warp_id() + m;
 #pragma unroll
         for (int k = 0; k < 4; k += 2) {
             if constexpr (IS_FP8) {
@@ -135,11 +163,11 @@ struct Tiler {
                     return widen_fp8(half_of(*ring.weights_at(stage, row, 4 * box + lane % 4), k / 2),
                                      WeightScale(ring.scales[stage][row]));
                 };
-                const uint4 upper = eight(first + lane / 4 * 4), lower = eight(first + lane / 4 * 4 + 1);
+                const uint4 upper = eight(first + lane / 4 * 4), lower = eight(first + lane / 4 * 4 + 2);
                 operands[k] = {upper.x, lower.x, upper.y, lower.y};
                 operands[k + 1] = {upper.z, lower.z, upper.w, lower.w};
             } else {
-                const int row = first + lane % 8 * 4 + lane / 8 % 2;
+                const int row = first + lane % 8 * 4 + lane / 8 % 2 * 2;
                 operands[k] = load_matrices(ring.weights_at(stage, row, 2 * k + lane / 16));
                 operands[k + 1] = load_matrices(ring.weights_at(stage, row, 2 * k + 2 + lane / 16));
             }
@@ -169,24 +197,6 @@ struct Tiler {
         }
     }
 
-    template <Epilogue EPILOGUE>
-    __device__ void store(const Sums &sums, int first_output) {
-        const int output = first_output + threadIdx.x / 4 * 4;
-        if (output >= task.linear.outputs) return;
-        const uint2 bias = task.linear.bias ? *(const uint2 *)(task.linear.bias + output) : uint2{};
-        const float2 low = unpack(bias.x), high = unpack(bias.y);
-#pragma unroll
-        for (int i = 0; i < TOKENS / 4; i++) {
-            const int n = i / 2, odd = i % 2, token = 8 * n + lane_id() % 4 * 2 + odd;
-            if (token >= task.tokens) continue;
-            const TileRow row = rows[token];
-            store_four<EPILOGUE>(
-                task.out, row.first_result + output, output, task.linear.outputs,
-                {sums[0][n][odd] * row.scale + low.x, sums[0][n][2 + odd] * row.scale + low.y,
-                 sums[1][n][odd] * row.scale + high.x, sums[1][n][2 + odd] * row.scale + high.y});
-        }
-    }
-
     template <typename Place>
     __device__ void run(Place place) {
         const Step start = {task.first_output, task.first_input, 0};
@@ -212,9 +222,7 @@ struct Tiler {
 #pragma unroll 1
                 for (int box = 0; box < Ring::BOXES; box++) multiply_box(sums, stage, box);
             }
-            if (task.epilogue == Epilogue::STORE) store<Epilogue::STORE>(sums, output);
-            if (task.epilogue == Epilogue::SWIGLU) store<Epilogue::SWIGLU>(sums, output);
-            if (task.epilogue == Epilogue::STORE_FP32) store<Epilogue::STORE_FP32>(sums, output);
+            store_tile(task, rows, sums, output + threadIdx.x / 4 * 4);
         }
     }
 };

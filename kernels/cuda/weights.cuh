@@ -18,10 +18,11 @@ inline __host__ __device__ Format format_of(const Linear &linear) {
 
 inline __device__ const float *scale_of(const Linear &linear, int output, int input) {
     const int shift = linear.fp8.span == linear.inputs ? 31 : log_2(linear.fp8.span);
-    return linear.fp8.scales + (size_t)output * (((linear.inputs - 1) >> shift) + 1) + (input >> shift);
+    return linear.fp8.scales +
+           scale_index((unsigned)output, input >> shift, ((linear.inputs - 1) >> shift) + 1);
 }
 
-// Some of its outputs, as a Linear of their own. It has no bias.
+// Some of its outputs, from a multiple of 8 on, as a Linear of their own. It has no bias.
 inline __device__ Linear outputs_of(Linear linear, int first, int count) {
     if (linear.weight) {
         linear.weight += (size_t)first * linear.inputs;

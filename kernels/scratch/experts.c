@@ -6,7 +6,7 @@ ExpertsWork experts_work_lay_out(void *memory, size_t rows, int width, const Rou
     ExpertsWork work = {0};
     Layout layout = {memory, &work.bytes};
     size_t experts = routing->count + 1, choices = rows * (routing->chosen + 1);
-    work.logits = layout_take(layout, rows * experts, sizeof(float));
+    work.logits = layout_take(layout, rows * (routing->count + 8), sizeof(float));
     work.scales = layout_take(layout, rows, sizeof(float));
     work.choices = layout_take(layout, choices, sizeof(Choice));
     work.lists = layout_take(layout, experts * rows, sizeof(int32_t));

@@ -14,6 +14,7 @@ typedef struct {
 // Some of an expert's list, for one block.
 typedef struct {
     int32_t expert, first, count;
+    bool is_whole;
 } ListPart;
 
 typedef struct {

@@ -61,7 +61,7 @@ static void print_weight(const Weight *weight) {
     }
     size_t span = fp8->span, spans = CEIL_DIV(columns, span);
     for (size_t i = 0; i < rows * columns; i++) {
-        float scale = fp8->scales[i / columns * spans + i % columns / span];
+        float scale = fp8->scales[scale_index(i / columns, i % columns / span, spans)];
         fwrite(&(Bf16){bf16_from_float(fp8_to_float(fp8->values[i]) * scale)}, sizeof(Bf16), 1, stdout);
     }
 }

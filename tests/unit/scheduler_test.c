@@ -299,7 +299,31 @@ static void with_states_equal_prompts_wait_for_one_snapshot(void) {
     scheduler_close(&scheduler);
 }
 
+// Returns the size of the chunk that holds position DEEP.
+static int deep_chunk(bool beside_a_stream) {
+    enum { DEEP = 49152, LONG = 65536, BUDGET = 4096 };
+    static int32_t prompt[LONG];
+    start(LONG, 8, BUDGET);
+    Reply chatting = {0}, reading = {0};
+    if (beside_a_stream) add(&chatting, 1, 2, 1000), step();
+    scheduler_add(
+        &scheduler,
+        sequence_new(&(GenerationRequest){
+            .prompt = prompt, .prompt_count = LONG, .max_tokens = 1, .top_logprobs = -1, .owner = &reading}));
+    while (step() && plan.entries.items[beside_a_stream].length <= DEEP) continue;
+    int size = plan.entries.items[beside_a_stream].token_count;
+    run_to_the_end();
+    scheduler_close(&scheduler);
+    return size;
+}
+
+static void deep_chunks_shrink_only_beside_streams(void) {
+    int alone = deep_chunk(false), beside = deep_chunk(true);
+    CHECK(alone == 4096 && beside >= 1024 && beside < 1100, "%d and %d", alone, beside);
+}
+
 int main(void) {
+    deep_chunks_shrink_only_beside_streams();
     decodes_go_first_and_a_chunk_fills_the_step();
     planning_runs_ahead_but_not_past_max_tokens();
     a_second_turn_finds_the_first_reply_cached();

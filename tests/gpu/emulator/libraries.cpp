@@ -1,5 +1,5 @@
 // Stands in for the files of kernels/cuda that are not emulated: cuBLASLt's, and Hopper's.
-#include "kernels/cuda/matmul.cuh"
+#include "kernels/cuda/tile_tasks.cuh"
 
 bool cublas_open(CudaDevice *, Error *) {
     return true;
@@ -30,8 +30,24 @@ void cublas_matmul(CudaDevice *, void *out, bool out_is_fp32, const Bf16 *in, in
     });
 }
 
-int multiply_on_hopper(CudaDevice *, const FewRows &) {
+[[noreturn]] static void refuse() {
     die("emulator: Hopper's kernels are not emulated");
+}
+
+int multiply_on_hopper(CudaDevice *, const FewRows &) {
+    refuse();
+}
+
+void multiply_on_hopper(CudaDevice *, const DenseTasks &) {
+    refuse();
+}
+
+void multiply_on_hopper(CudaDevice *, const ListTasks &) {
+    refuse();
+}
+
+void round_inputs(CudaDevice *, const Rounding &) {
+    refuse();
 }
 
 bool swiglu_on_hopper(CudaDevice *, Bf16 *, const Bf16 *, int, const Linear *) {

@@ -10,6 +10,7 @@ typedef struct {
     bool has_shared_gate;
     int span, shared_span; // of FP8, or 0
     int period;            // after so many experts the router's rows repeat, which makes ties; or 0
+    bool rounds_inputs;
 } ExpertsShape;
 
 // Multiples of `step`. Their products add up exactly in any order, so both sides see the same ties.
@@ -52,6 +53,8 @@ static TwinExperts *twin_experts(Pair *pair, const ExpertsShape *shape) {
     }
     TwinExperts *experts = NEW(TwinExperts, 1);
     for (Side side = CPU; side <= GPU; side++) {
+        Linear *all[] = {&gate_up.on[side], &down.on[side], &shared[0].on[side], &shared[1].on[side]};
+        for (size_t i = 0; i < COUNT_OF(all); i++) all[i]->fp8.rounds_inputs = shape->rounds_inputs;
         for (int i = 0; i < count; i++)
             experts->held[side][i] =
                 (Expert){part_of(gate_up.on[side], i, count), part_of(down.on[side], i, count)};
@@ -89,7 +92,9 @@ static void check_experts(Pair *pair, const ExpertsShape *shape, const TwinExper
     }
     // An expert's results are below 4, and may round the other way or not at all. After matmul_add_norm each
     // side has also rounded its own inputs, which both gate and up pass on.
-    check_bf16(pair, "out", out[0], BF16_STEP, (before ? 4 : 2) * BF16_STEP);
+    // FP8 holds these inputs exactly, but errs by 3% of each gated value, which is 1.3 steps in the result.
+    const float fp8_error = shape->rounds_inputs ? 8 * BF16_STEP : 0;
+    check_bf16(pair, "out", out[0], BF16_STEP, (before ? 4 : 2) * BF16_STEP + fp8_error);
     memcpy(out[1].on[CPU], twin_download(pair, out[0]), out[0].bytes);
     check_equal(pair, "two runs", out[1]);
 
@@ -104,8 +109,8 @@ static void check_experts(Pair *pair, const ExpertsShape *shape, const TwinExper
         device->ops->project_logits(device, projected.on[side], &in.on[side], &next.on[side]);
     }
     // The same errors, and those of the rounding of the sum and of the term before it.
-    check_floats(pair, "residual", in.residual, 0, (before ? 12 : 6) * BF16_STEP);
-    check_floats(pair, "next product", projected, 0, (before ? 4 : 3) * BF16_STEP);
+    check_floats(pair, "residual", in.residual, 0, (before ? 12 : 6) * BF16_STEP + fp8_error);
+    check_floats(pair, "next product", projected, 0, (before ? 4 : 3) * BF16_STEP + fp8_error);
     twin_download(pair, gated);
     twin_download(pair, out[1]);
 }
@@ -120,6 +125,8 @@ void test_experts(Pair *pair) {
         {"one held", 8, 8, {2, 1, .scale = 1}, 1, .held_count = 1},
         {"FP8", 400, 144, grouped, 0, 24, 16, false, 128, .shared_span = 128},
         {"ragged FP8, wider shared", 136, 192, {5, 2, .scale = 1}, 0, 5, 40, true, .span = 64},
+        {"whole tiles", 288, 48, {6, 3, .scale = 1}, 1, 5, 144, .has_shared_gate = true},
+        {"rounded inputs", 288, 144, grouped, 2, 20, 48, false, 128, 128, .rounds_inputs = true},
         {"the most",
          64,
          8,
@@ -138,9 +145,11 @@ void test_experts(Pair *pair) {
          256,
          .has_shared_gate = true},
         {"DeepSeek-R1", 7168, 256, r1, 0, 32, 256, false, 128, .shared_span = 128},
+        {"DeepSeek-R1, rounded inputs", 7168, 256, r1, 0, 32, 256, false, 128, 128, .rounds_inputs = true},
     };
     const int row_counts[] = {1, 4, 5, 31, 150, 2, 33, 64, 700};
-    for (const ExpertsShape *shape = shapes; shape < shapes + (pair->quick ? 8 : COUNT_OF(shapes)); shape++) {
+    for (const ExpertsShape *shape = shapes; shape < shapes + (pair->quick ? 10 : COUNT_OF(shapes));
+         shape++) {
         TwinExperts *experts = twin_experts(pair, shape);
         // Sides that round their own inputs could choose differently, unless there is no choice.
         bool has_no_choice = shape->routing.chosen == shape->routing.count;

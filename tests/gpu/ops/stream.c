@@ -149,18 +149,55 @@ static void check_fp8_rounding(Pair *pair, int rows, int inputs, int span) {
     twin_upload(pair, in.normed);
     for (Side side = CPU; side <= GPU; side++) {
         Linear linear = {
-            .outputs = OUTPUTS, .inputs = inputs, .fp8 = {codes.on[side], scales.on[side], span}};
+            .outputs = OUTPUTS, .inputs = inputs, .fp8 = {codes.on[side], scales.on[side], .span = span}};
         pair->devices[side]->ops->project_logits(pair->devices[side], out.on[side], &in.on[side], &linear);
     }
     check_floats(pair, "weights", out, BF16_STEP / 2, 0);
 }
 
+// The inputs are ones that rounding keeps, with a scale of its own for each row.
+static void check_rounded_inputs(Pair *pair, int rows, int outputs, int inputs, bool has_bias, int span) {
+    NAME_CASE(pair, "rounded inputs, %d rows, %d -> %d, bias %d, span %d", rows, inputs, outputs, has_bias,
+              span);
+    TwinStream in = twin_stream(pair, rows, inputs);
+    Bf16 *values = in.normed.on[CPU];
+    for (int i = 0; i < rows * inputs; i++)
+        values[i] = bf16_from_float(
+            ldexpf(fp8_to_float(fp8_from_float(128 * bf16_to_float(values[i]))), -7 - i / inputs % 3));
+    twin_upload(pair, in.normed);
+    TwinLinear linear = twin_linear(pair, outputs, inputs, has_bias, span);
+    size_t count = (size_t)rows * outputs;
+    Twin projected = twin_new(pair, count, sizeof(Bf16)), joined = twin_new(pair, count / 2, sizeof(Bf16));
+    for (Side side = CPU; side <= GPU; side++) {
+        Device *device = pair->devices[side];
+        linear.on[side].fp8.rounds_inputs = true;
+        if (side == GPU) twins_arrive_late(pair, &in.normed, 1);
+        device->ops->project(device, projected.on[side], &in.on[side], &linear.on[side]);
+        device->ops->project_swiglu(device, joined.on[side], &in.on[side], &linear.on[side]);
+    }
+    // Within 128 inputs, Hopper's sums of FP8 products keep only about 13 bits.
+    const float noise = 0x1p-9F;
+    check_bf16(pair, "project", projected, BF16_STEP, noise);
+    check_bf16(pair, "swiglu", joined, 4 * BF16_STEP, 5 * noise);
+}
+
 void test_fp8_products(Pair *pair) {
+    check_rounded_inputs(pair, 33, 32, 16, false, 16);
+    check_rounded_inputs(pair, 90, 288, 1168, true, 128);
+    check_rounded_inputs(pair, 300, 544, 400, true, 400);
+    if (!pair->quick) {
+        check_rounded_inputs(pair, 64, 2112, 7168, false, 128);
+        check_rounded_inputs(pair, 70, 96, 18432, false, 18432);
+        check_rounded_inputs(pair, 650, 4096, 1024, false, 1024);
+        check_rounded_inputs(pair, 2200, 4128, 272, false, 128);
+    }
+
     // Streamed, in tiles, and widened for cuBLASLt.
     const int row_counts[] = {1, 9, 17, 33, 130, 390, 8, 16, 32, 64, 384};
     // Outputs, inputs and span. The second to the fourth are ragged.
-    const int shapes[][3] = {{48, 80, 80},     {1, 8, 8},        {144, 1096, 128},   {136, 192, 64},
-                             {257, 1168, 128}, {272, 1552, 128}, {2504, 4160, 4160}, {4096, 3584, 128}};
+    const int shapes[][3] = {{48, 80, 80},     {1, 8, 8},          {144, 1096, 128},   {136, 192, 64},
+                             {257, 1168, 128}, {272, 1536, 128},   {2504, 4160, 4160}, {4096, 3584, 128},
+                             {272, 1552, 128}, {20000, 4096, 4096}};
     for (size_t r = 0; r < (pair->quick ? 6 : COUNT_OF(row_counts)); r++) {
         int rows = row_counts[r];
         if (pair->without_library && rows > 384) continue;

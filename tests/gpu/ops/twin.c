@@ -142,7 +142,8 @@ TwinLinear twin_linear(Pair *pair, int outputs, int inputs, bool has_bias, int s
     Twin weight = {0}, values = {0}, scales = {0};
     if (span) {
         values = twin_new(pair, count, sizeof(Fp8));
-        scales = twin_new(pair, (size_t)outputs * CEIL_DIV(inputs, span), sizeof(float));
+        scales = twin_new(pair, (size_t)ROUND_UP(outputs, SCALED_TOGETHER) * CEIL_DIV(inputs, span),
+                          sizeof(float));
         uint64_t seed = random_next(&pair->random);
         for (size_t i = 0; i < count; i++)
             ((Fp8 *)values.on[CPU])[i] = fp8_from_float(dummy_weight(seed, i, 0, FP8_MAX));
@@ -157,8 +158,11 @@ TwinLinear twin_linear(Pair *pair, int outputs, int inputs, bool has_bias, int s
     Twin bias = has_bias ? twin_random_bf16(pair, outputs, 0, 1) : (Twin){0};
     TwinLinear linear;
     for (Side side = CPU; side <= GPU; side++)
-        linear.on[side] = (Linear){
-            weight.on[side], bias.on[side], outputs, inputs, {values.on[side], scales.on[side], span}};
+        linear.on[side] = (Linear){weight.on[side],
+                                   bias.on[side],
+                                   outputs,
+                                   inputs,
+                                   {values.on[side], scales.on[side], .span = span}};
     return linear;
 }
 
