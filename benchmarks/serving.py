@@ -31,7 +31,7 @@ def serve(folder: Path, *flags: str) -> Iterator[str]:
             try:
                 while not (ready := re.search(r"listening on (\S+)\n", text := Path(log.name).read_text())):
                     if server.poll() is not None:
-                        raise SystemExit(text)
+                        raise RuntimeError(text)
                     time.sleep(0.005)
                 yield ready[1]
             finally:
@@ -64,15 +64,31 @@ def bench(
         command = [str(BUILD / "lockstep"), "bench", *(f"--{name}={value}" for name, value in flags.items())]
         run = subprocess.run([*command, "--disable-tqdm", "--save-detailed"], capture_output=True, text=True)
         if run.returncode:
-            raise SystemExit(run.stderr)
+            raise RuntimeError(run.stderr)
         result: dict[str, Any] = json.loads(Path(folder, "result.json").read_text())
         return result
+
+
+def post(url: str, route: str, **fields: object) -> Any:
+    request = urllib.request.Request(
+        url + route, json.dumps(fields).encode(), {"Content-Type": "application/json"}
+    )
+    with urllib.request.urlopen(request) as reply:
+        return json.load(reply)
+
+
+def first_token_ms(url: str, prompt: int) -> float:
+    return float(bench(url, 3 if prompt > 8192 else 7, 1, prompt, 1)["median_ttft_ms"])
 
 
 def step_ms(url: str, streams: int, context: int) -> float:
     """The median time between tokens once all prefills have ended."""
     reply = 128
-    result = bench(url, streams, streams, context - reply // 2, reply)
+    # The first reply must outlast the last prefill, however few prompt tokens the server takes in a step.
+    while "median_steady_itl_ms" not in (result := bench(url, streams, streams, context - reply // 2, reply)):
+        reply *= 2
+        if reply > context:
+            raise RuntimeError(f"the server never ran {streams} streams at once; see its --max-num-seqs")
     # A server that falls behind may put several tokens in one event.
     events_a_token = sum(len(gaps) + 1 for gaps in result["itls"]) / sum(result["output_lens"])
     return float(result["median_steady_itl_ms"] * min(events_a_token, 1))
@@ -92,17 +108,9 @@ def idle_percent(url: str) -> float:
     return 100 - statistics.mean(busy[inside[0] : inside[-1] + 1])
 
 
-def seconds_to_first_token(shape: Shape) -> float:
-    """From starting the server on a checkpoint in the page cache."""
-    with tempfile.TemporaryDirectory() as folder:
-        shape.write_config(Path(folder))
-        shape.write_llama_weights(Path(folder))
-        start = time.monotonic()
-        with serve(Path(folder), "--skip-tokenizer-init") as url:
-            body = json.dumps({"prompt": [1, 2, 3], "max_tokens": 1}).encode()
-            request = urllib.request.Request(
-                url + "/v1/completions", body, {"Content-Type": "application/json"}
-            )
-            with urllib.request.urlopen(request) as reply:
-                reply.read()
-            return time.monotonic() - start
+def seconds_to_first_token(folder: Path) -> float:
+    """From starting the server."""
+    start = time.monotonic()
+    with serve(folder, "--skip-tokenizer-init") as url:
+        post(url, "/v1/completions", prompt=[1, 2, 3], max_tokens=1)
+        return time.monotonic() - start

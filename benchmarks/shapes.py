@@ -54,7 +54,9 @@ class Shape:
         }
         (folder / "config.json").write_text(json.dumps(config | self.settings))
 
-    def write_llama_weights(self, folder: Path) -> None:
+    def write_llama_checkpoint(self, folder: Path) -> Path:
+        """Returns the file of weights."""
+        self.write_config(folder)
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         layer = {
             "input_layernorm": [self.width],
@@ -80,12 +82,15 @@ class Shape:
         # One run of values near ±0.01, over and over.
         run = bytearray(random.randbytes(1 << 24))
         run[1::2] = run[1::2].translate(b"\x3c\xbc" * 128)
-        with (folder / "model.safetensors").open("wb") as file:
+        path = folder / "model.safetensors"
+        with path.open("wb") as file:
             file.write(struct.pack("<Q", len(text)) + text)
             for start in range(0, size, len(run)):
                 file.write(memoryview(run)[: size - start])
+        return path
 
 
+LARGE, SMALL, SMALLEST = "Llama-3.1-8B", "Llama-3.2-1B", "Qwen3-0.6B"
 SHAPES = {
     "Qwen3-0.6B": Shape("Qwen3", 28, 1024, 3072, 16, 8, 128, 151936),
     "Llama-3.2-1B": Shape("Llama", 16, 2048, 8192, 32, 8, 64, 128256),

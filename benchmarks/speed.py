@@ -6,25 +6,28 @@ import dataclasses
 import json
 import re
 import subprocess
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import floors
+from corners import corner_rows
 from expert_shapes import EXPERT_SHAPES, ExpertShape
+from rows import HEADING, Row, failures, may_fail
 from serving import (
     BUILD,
     SAMPLING,
     bench,
+    first_token_ms,
     idle_percent,
     seconds_to_first_token,
     serve_random_weights,
     step_ms,
 )
-from shapes import SHAPES, VALUE_BYTES, Shape
+from shapes import LARGE, SHAPES, SMALL, SMALLEST, VALUE_BYTES
+from steps import CONTEXT, Steps
 
-CONTEXT = 1024
-GROUPS = ("decode", "prefill", "idle", "attention", "start", "features", "experts", "fp8")
-LARGE, SMALL, SMALLEST = "Llama-3.1-8B", "Llama-3.2-1B", "Qwen3-0.6B"
+GROUPS = ("decode", "prefill", "idle", "attention", "start", "features", "experts", "fp8", "corners")
 RECORD = {
     "type": "object",
     "properties": {
@@ -52,33 +55,6 @@ FEATURES: dict[str, tuple[float, dict[str, object]]] = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Row:
-    """Less is better in every row."""
-
-    model: str
-    work: str
-    unit: str
-    measured: float
-    target: float
-    memory_floor: float | None = None
-    library_floor: float | None = None
-
-    def __str__(self) -> str:
-        values = self.measured, self.target, self.memory_floor, self.library_floor
-        figures = " | ".join("" if value is None else f"{value:.4g}" for value in values)
-        verdict = "met" if self.measured <= self.target else f"{self.measured / self.target - 1:.1%} over"
-        return f"| {self.model} | {self.work} | {self.unit} | {figures} | {verdict} |"
-
-
-def decode_target(shape: Shape, streams: int, memory_floor: float, library_floor: float) -> float:
-    if streams == 1:
-        return memory_floor + 0.012 * shape.layers
-    if streams <= 16:
-        return library_floor
-    return library_floor * (1.10 if shape.weight_bytes() > 10e9 else 1.25)
-
-
 def feature_rows(url: str, name: str) -> Iterator[Row]:
     def rate(fields: dict[str, object]) -> float:
         return float(bench(url, 128, 64, 32, 512, 0, **fields)["output_throughput"])
@@ -97,20 +73,10 @@ def served_rows(name: str, bandwidth: float, options: argparse.Namespace) -> Ite
     has_features = "features" in options.only and name == SMALL and (options.tokenizer or options.url)
     if not (streams or prompts or idles or has_features):
         return
-    products = {count: floors.products(shape, count, with_head=True) for count in streams}
-    prefills = {tokens: floors.prefill(shape, tokens) for tokens in prompts}
-    floors.free_memory()
-
+    steps = Steps(shape, bandwidth, streams, prompts)
     flags = ("--tokenizer", options.tokenizer) if has_features else ()
     with contextlib.nullcontext(options.url) if options.url else serve_random_weights(shape, *flags) as url:
-        for count in streams:
-            cache = shape.cache_bytes(count * CONTEXT) / bandwidth
-            both = shape.weight_bytes() / bandwidth + cache, products[count] + cache
-            step = step_ms(url, count, CONTEXT)
-            yield Row(name, f"step of {count}", "ms", step, decode_target(shape, count, *both), *both)
-        for tokens, floor in prefills.items():
-            first = bench(url, 3 if tokens > 8192 else 7, 1, tokens, 1)["median_ttft_ms"]
-            yield Row(name, f"first token after {tokens}", "ms", first, 1.10 * floor, library_floor=floor)
+        yield from steps.rows(url, name)
         if idles:
             yield Row(name, "GPU idle at concurrency 512", "%", idle_percent(url), 2)
         if has_features:
@@ -140,7 +106,7 @@ def expert_rows(name: str, model: ExpertShape, bandwidth: float) -> Iterator[Row
             floor = model.step_bytes(count, CONTEXT) / bandwidth
             target = floor + model.spare_ms * shape.layers if count == 1 else 1.3 * floor
             yield Row(name, f"step of {count}", "ms", step_ms(url, count, CONTEXT), target, floor)
-        first = bench(url, 7, 1, tokens, 1)["median_ttft_ms"]
+        first = first_token_ms(url, tokens)
         target, floor = arithmetic / 0.6 + attention, arithmetic + attention
         yield Row(name, f"first token after {tokens}", "ms", first, target, library_floor=floor)
 
@@ -157,19 +123,26 @@ def fp8_rows(bandwidth: float) -> Iterator[Row]:
     yield Row(name, "and its cache: an output token, 1000 in and out", "µs", 1e6 / rate, 1e6 / published)
 
 
+def start_rows() -> Iterator[Row]:
+    floors.free_memory()
+    with tempfile.TemporaryDirectory() as folder:
+        SHAPES[LARGE].write_llama_checkpoint(Path(folder))
+        yield Row(LARGE, "from exec to first token", "s", seconds_to_first_token(Path(folder)), 3)
+
+
 def all_rows(bandwidth: float, options: argparse.Namespace) -> Iterator[Row]:
-    for name in options.models:
-        yield from served_rows(name, bandwidth, options)
-    if "attention" in options.only and not options.url:
-        yield from attention_rows(bandwidth)
-    if "experts" in options.only and not options.url:
-        for name, model in EXPERT_SHAPES.items():
-            yield from expert_rows(name, model, bandwidth)
-    if "fp8" in options.only and not options.url:
-        yield from fp8_rows(bandwidth)
-    if "start" in options.only and not options.url:
-        floors.free_memory()
-        yield Row(LARGE, "from exec to first token", "s", seconds_to_first_token(SHAPES[LARGE]), 3)
+    parts = [(name, served_rows(name, bandwidth, options)) for name in options.models]
+    of_lockstep = [
+        ("attention", attention_rows(bandwidth)),
+        *(("experts", expert_rows(name, model, bandwidth)) for name, model in EXPERT_SHAPES.items()),
+        ("fp8", fp8_rows(bandwidth)),
+        ("start", start_rows()),
+        ("corners", corner_rows(bandwidth, options.tokenizer)),
+    ]
+    parts += [(group, rows) for group, rows in of_lockstep if group in options.only and not options.url]
+    for name, rows in parts:
+        with may_fail(name):
+            yield from rows
 
 
 def parse_options() -> argparse.Namespace:
@@ -178,7 +151,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--streams", nargs="+", type=int, default=[1, 2, 4, 8, 16, 64, 256])
     parser.add_argument("--prompts", nargs="+", type=int, default=[2048, 8192, 32768])
-    parser.add_argument("--tokenizer", help="a Llama 3 tokenizer, without which features are not timed")
+    parser.add_argument("--tokenizer", help="a Llama 3 tokenizer, for the rows of features, chats and tools")
     parser.add_argument("--url", help="time this running OpenAI server, which serves the one of --models")
     parser.add_argument("--json", type=Path, help="write the rows to this file too")
     options = parser.parse_args()
@@ -191,20 +164,16 @@ def main() -> None:
     options = parse_options()
     rate = float(subprocess.check_output(BUILD / "benchmarks" / "read_bandwidth"))
     print(f"{floors.card()} reads {rate:.0f} GB/s.\n")
-    print("| Model | Work | Unit | Measured | Target | Memory floor | Library floor | Verdict |")
-    print("|---" * 8 + "|")
-    rows = []
+    print(HEADING, "|---" * (HEADING.count("|") - 1) + "|", sep="\n")
+    rows: list[dict[str, object]] = []
+    report = {"card": floors.card(), "read_gb_per_s": rate, "server": options.url or "lockstep", "rows": rows}
     for row in all_rows(rate * 1e6, options):
         print(row, flush=True)
         rows.append(dataclasses.asdict(row))
-    if options.json:
-        report = {
-            "card": floors.card(),
-            "read_gb_per_s": rate,
-            "server": options.url or "lockstep",
-            "rows": rows,
-        }
-        options.json.write_text(json.dumps(report, indent=1) + "\n")
+        if options.json:
+            options.json.write_text(json.dumps(report, indent=1) + "\n")
+    if failures:
+        raise SystemExit("Not measured:\n" + "\n".join(failures))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,42 @@
+"""The rows of a dense model's decode steps and first tokens."""
+
+from collections.abc import Iterator, Sequence
+
+import floors
+from rows import Row, may_fail
+from serving import first_token_ms, step_ms
+from shapes import Shape
+
+CONTEXT = 1024
+
+
+class Steps:
+    """Make it before the server starts, which leaves the floors no memory. `bandwidth` is in bytes a ms."""
+
+    def __init__(self, shape: Shape, bandwidth: float, streams: Sequence[int], prompts: Sequence[int]):
+        self.shape, self.bandwidth = shape, bandwidth
+        self.products = {count: floors.products(shape, count, with_head=True) for count in streams}
+        self.prefills = {tokens: floors.prefill(shape, tokens) for tokens in prompts}
+        floors.free_memory()
+
+    def decode_row(self, url: str, name: str, streams: int, context: int) -> Row:
+        cache = self.shape.cache_bytes(streams * context) / self.bandwidth
+        memory, library = self.shape.weight_bytes() / self.bandwidth + cache, self.products[streams] + cache
+        if streams == 1:
+            target = memory + 0.012 * self.shape.layers
+        elif streams <= 16:
+            target = library
+        else:
+            target = library * (1.10 if self.shape.weight_bytes() > 10e9 else 1.25)
+        work = f"step of {streams}" + ("" if context == CONTEXT else f" at context {context}")
+        return Row(name, work, "ms", step_ms(url, streams, context), target, memory, library)
+
+    def rows(self, url: str, name: str) -> Iterator[Row]:
+        for streams in self.products:
+            with may_fail(f"{name}, step of {streams}"):
+                # The cache of more streams would not fit, and their prompts would take long.
+                yield self.decode_row(url, name, streams, CONTEXT if streams <= 256 else CONTEXT // 4)
+        for tokens, floor in self.prefills.items():
+            with may_fail(f"{name}, a prompt of {tokens}"):
+                first = first_token_ms(url, tokens)
+                yield Row(name, f"first token after {tokens}", "ms", first, 1.1 * floor, library_floor=floor)
