@@ -131,6 +131,13 @@ def small_model_rows(bandwidth: float, tokenizer: str | None) -> Iterator[Row]:
                 yield tools_row(url, choice)
 
 
+def front_row(tokenizer: str) -> Row:
+    """The model's steps take next to no time, so the front process and the client set the pace."""
+    with serve_random_weights(Shape("Llama", 1, 256, 256, 4, 4, 64, 2048), "--tokenizer", tokenizer) as url:
+        rate = bench(url, 512, 256, 16, 1000, temperature=1)["output_throughput"]
+    return Row("One tiny layer", "a streamed token, 256 streams", "µs", 1e6 / rate, 5)
+
+
 def drop_pages(path: Path) -> None:
     with path.open("rb") as file:
         os.fsync(file.fileno())  # dirty pages would stay
@@ -161,5 +168,8 @@ def corner_rows(bandwidth: float, tokenizer: str | None) -> Iterator[Row]:
             steps = Steps(shape, bandwidth, streams, prompts)
             with serve_random_weights(shape, *flags) as url:
                 yield from steps.rows(url, name)
+    if tokenizer:
+        with may_fail("the front process"):
+            yield front_row(tokenizer)
     with may_fail("a cold disk"):
         yield cold_start_row()
