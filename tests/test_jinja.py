@@ -345,5 +345,12 @@ def test_growing_a_string_in_a_namespace_is_not_quadratic(grown):
 
 def test_a_loop_gives_back_the_memory_of_each_pass():
     source = """{% for i in range(600) %}{% set o = namespace() %}
-        {%- for j in 'a' %}{% set o.x = j * 10 ** 6 %}{% endfor %}{{ o.x[-1] }}{% endfor %}"""
-    assert render(source)["text"] == "a" * 600
+        {%- for j in 'a' %}{% set o.x = line ~ j %}{% endfor %}{{ o.x[-1] }}{% endfor %}"""
+    assert render(source, line="b" * 10**6)["text"] == "a" * 600
+
+
+def test_the_limit_on_steps_grows_with_the_input():
+    rescan = "{% for a in items %}{% for b in items %}{% endfor %}{% endfor %}done"
+    assert render(rescan, items=[*range(2500)])["text"] == "done"
+    refused = render("{% set items = range(count) %}" + rescan, count=2500)
+    assert "more than 10020320 steps" in refused["error"]

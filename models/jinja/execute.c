@@ -130,6 +130,7 @@ static void set_globals(Render *render, const Jinja *jinja, const Json *variable
 
 static bool run_template(Render *render, const Jinja *jinja, const Json *variables) {
     if (setjmp(render->failed)) return false;
+    render_earn(render, STEPS_FOR_ANY_INPUT);
     set_globals(render, jinja, variables);
     interpret_statements(render, NULL, jinja->body);
     render_reserve(render, 0); // escapes may have made the last piece longer than was reserved

@@ -6,12 +6,16 @@
 #include <time.h>
 
 #include "base/json.h"
+#include "base/numbers.h"
 
 #ifdef LOCKSTEP_FUZZ // endless templates end soon, and work that is not paid for stands out as a timeout
 enum { RENDER_MAX_STEPS = 100000 };
 #else
 enum { RENDER_MAX_STEPS = 250000000 };
 #endif
+// Below that, the limit grows with the input, so that an endless template is refused soon. A value earns
+// enough for a template that goes through thousands of messages for each of them.
+enum { STEPS_FOR_ANY_INPUT = 10000000, STEPS_FOR_A_VALUE = 20000, STEPS_FOR_A_BYTE = 64 };
 enum { BYTES_PER_STEP = 16 };
 
 typedef enum { JUMP_NONE, JUMP_BREAK, JUMP_CONTINUE } Jump;
@@ -26,7 +30,7 @@ typedef struct {
     time_t now;
     Jump jump; // on its way out to the loop
     int line, depth;
-    size_t steps;
+    size_t steps, most_steps;
 
     ARRAY(Allocation) allocations; // oldest first
     size_t allocated;              // bytes
@@ -45,9 +49,12 @@ void render_fail(Render *render, const char *format, ...) __attribute__((format(
 // Whatever takes time in proportion to its input pays for it here. A step is about one node of the tree.
 static inline void render_spend(Render *render, size_t steps) {
     render->steps += steps;
-    if (render->steps > RENDER_MAX_STEPS) {
-        render_fail(render, "more than %d steps; shorten the conversation", RENDER_MAX_STEPS);
-    }
+    if (render->steps > render->most_steps)
+        render_fail(render, "more than %zu steps; shorten the conversation", render->most_steps);
+}
+
+static inline void render_earn(Render *render, size_t steps) {
+    render->most_steps = MIN(render->most_steps + steps, RENDER_MAX_STEPS);
 }
 
 // Around everything that recurses.

@@ -51,6 +51,7 @@ static Value lasting(Value value) {
 }
 
 Value value_from_json(Render *render, const Json *json) {
+    render_earn(render, STEPS_FOR_A_VALUE + STEPS_FOR_A_BYTE * (json->key.size + json_string(json).size));
     if (json->type == JSON_NULL) return value_none();
     if (json->type == JSON_BOOL) return value_bool(json->boolean);
     if (json->type == JSON_INTEGER) return value_integer(json->integer);
