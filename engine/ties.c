@@ -14,25 +14,32 @@ static void exchange_through_front(Courier *courier, const void *own, void *all,
     memcpy(all, reply.data, reply.size);
 }
 
-static bool meet(Company *company, Channel *channel, const Assignment *assignment, Circle circle,
-                 Error *error) {
+// A stage or a pipeline that has all of the engine's ranks uses the engine's meeting. NULL on error.
+static Meeting *meet(Ties *ties, Channel *channel, const Assignment *assignment, Circle circle,
+                     Error *error) {
+    if (ties->company_count > 0 && circle.count == ties->companies[0].circle.count)
+        return &ties->companies[0].meeting;
+    Company *company = &ties->companies[ties->company_count++];
     *company = (Company){{exchange_through_front}, channel, .circle = circle};
-    return meeting_open(&company->meeting, &company->courier,
-                        (assignment->rank - circle.first) / circle.stride, circle.count,
-                        assignment->placement.machine, error);
+    bool met =
+        meeting_open(&company->meeting, &company->courier, (assignment->rank - circle.first) / circle.stride,
+                     circle.count, assignment->placement.machine, error);
+    return met ? &company->meeting : NULL;
 }
 
 bool ties_open(Ties *ties, Channel *channel, const Assignment *assignment, Device *device, Error *error) {
     Layout layout = assignment->options.layout;
     int size = layout.tensor_size, place = assignment->rank % size;
-    if (!meet(&ties->engine, channel, assignment, (Circle){0, 1, ranks_of_engine(layout)}, error) ||
-        !meet(&ties->stage, channel, assignment, (Circle){assignment->rank - place, 1, size}, error) ||
-        !meet(&ties->pipeline, channel, assignment, (Circle){place, size, layout.stages}, error))
-        return false;
-    ties->peers = (Peers){ties->engine.meeting, .ranks_on_device = assignment->placement.ranks_on_gpu,
+    Meeting *engine = meet(ties, channel, assignment, (Circle){0, 1, ranks_of_engine(layout)}, error);
+    if (!engine) return false;
+    Meeting *stage = meet(ties, channel, assignment, (Circle){assignment->rank - place, 1, size}, error);
+    if (!stage) return false;
+    ties->pipeline = meet(ties, channel, assignment, (Circle){place, size, layout.stages}, error);
+    if (!ties->pipeline) return false;
+    ties->peers = (Peers){*engine, .ranks_on_device = assignment->placement.ranks_on_gpu,
                           .all_ranks_on_device = assignment->placement.all_ranks_on_gpu};
     if (size == 1) return true;
-    Link link = {device, &ties->stage.meeting, assignment->width, .gather_bytes = assignment->gather_bytes};
+    Link link = {device, stage, assignment->width, .gather_bytes = assignment->gather_bytes};
     ties->peers.comm = comm_create(&link, &assignment->path, error);
     return ties->peers.comm != NULL;
 }
@@ -53,7 +60,7 @@ bool ties_try(Ties *ties, const Assignment *assignment, Device *device, CommPath
     if (peers->comm) comm_try(peers->comm, trial, &outcome);
     if (outcome.result == TRIAL_PASSED && assignment->options.layout.stages > 1 &&
         trial == path_last_trial(&assignment->path))
-        peers->handoff = handoff_try(device, &ties->pipeline.meeting, &assignment->path, &outcome);
+        peers->handoff = handoff_try(device, ties->pipeline, &assignment->path, &outcome);
 
     *report = (Report){.result = outcome.result};
     memcpy(report->microseconds, outcome.microseconds, sizeof report->microseconds);

@@ -15,7 +15,9 @@ typedef struct {
 
 // Zero it, and leave it where it is.
 typedef struct {
-    Company engine, stage, pipeline; // the last has the rank in the same place of each stage
+    Company companies[3]; // of the engine, the stage and the pipeline, where those differ
+    int company_count;
+    Meeting *pipeline; // with the rank in the same place of each stage
     Peers peers;
 } Ties;
 

@@ -82,37 +82,45 @@ static bool find_facts(Arena *arena, const DoctorOptions *options, MachineFacts 
     return options->facts_file || test_paths(options, NULL, facts, error);
 }
 
+static bool test_site(const DoctorOptions *options, MachineFacts *facts, Error *error) {
+    Layout layout = options->engine.layout;
+    Site *site = site_open(&options->engine, &options->nodes.options, error);
+    if (!site) return false;
+    group_select(&site->group, 0, ranks_in_all(layout), layout.stages, facts);
+    bool tested = test_paths(options, site, facts, error);
+    site_close(site, tested ? "" : error->message);
+    return tested;
+}
+
 // Only the first node prints a report.
 static int examine_nodes(Arena *arena, DoctorOptions *options, MachineFacts *facts) {
     EngineOptions *engine = &options->engine;
     NodeOptions *nodes = &options->nodes.options;
     Error error;
-    bool ok = nodes_prepare(arena, nodes, engine, &COMMAND, offsetof(DoctorOptions, engine), &error);
-    if (ok && nodes->rank > 0 && (ok = site_follow(engine, nodes, &error))) return 0;
-    Site *site = ok ? site_open(engine, nodes, &error) : NULL;
-    if (site) group_select(&site->group, 0, ranks_in_all(engine->layout), engine->layout.stages, facts);
-    ok = site && test_paths(options, site, facts, &error);
-    site_close(site, ok ? "" : error.message);
-    if (ok) return report_on(arena, options, facts);
-    log_error("%s", error.message);
-    return 1;
+    engine->device.kind = DEVICE_CUDA;
+    engine->layout = (Layout){engine->layout.tensor_size, MAX(engine->layout.stages, 1), 1};
+    if (!nodes_share_ranks(arena, nodes, engine, &error))
+        return flags_complain(&COMMAND, "%s", error.message);
+
+    bool leads = nodes->rank == 0;
+    if (!nodes_prepare(arena, nodes, engine, &COMMAND, offsetof(DoctorOptions, engine), &error) ||
+        !(leads ? test_site(options, facts, &error) : site_follow(engine, nodes, &error))) {
+        log_error("%s", error.message);
+        return 1;
+    }
+    return leads ? report_on(arena, options, facts) : 0;
 }
 
 static int examine(Arena *arena, DoctorOptions *options) {
     MachineFacts *facts = ARENA_NEW(arena, MachineFacts, 1);
     Error error;
-    if (!options->facts_file && !nodes_settle(arena, &options->nodes, &error))
-        return flags_complain(&COMMAND, "%s", error.message);
-    if (options->facts_file || options->nodes.options.count == 1) {
-        return find_facts(arena, options, facts, &error) ? report_on(arena, options, facts)
-                                                         : flags_complain(&COMMAND, "%s", error.message);
+    if (!options->facts_file) {
+        if (!nodes_settle(arena, &options->nodes, &error))
+            return flags_complain(&COMMAND, "%s", error.message);
+        if (options->nodes.options.count > 1) return examine_nodes(arena, options, facts);
     }
-    EngineOptions *engine = &options->engine;
-    engine->device.kind = DEVICE_CUDA;
-    engine->layout = (Layout){engine->layout.tensor_size, MAX(engine->layout.stages, 1), 1};
-    if (!nodes_share_ranks(arena, &options->nodes.options, engine, &error))
-        return flags_complain(&COMMAND, "%s", error.message);
-    return examine_nodes(arena, options, facts);
+    if (!find_facts(arena, options, facts, &error)) return flags_complain(&COMMAND, "%s", error.message);
+    return report_on(arena, options, facts);
 }
 
 int doctor_main(int argc, char **argv) {
