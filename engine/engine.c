@@ -152,19 +152,13 @@ static int choose_replica(Engine *engine, const Sequence *sequence) {
     return engine->last_replica;
 }
 
-static void deal(Engine *engine, Sequence *sequence) {
+void engine_submit(Engine *engine, Sequence *sequence) {
     sequence->replica = choose_replica(engine, sequence);
     Replica *replica = &engine->replicas[sequence->replica];
     pthread_mutex_lock(&replica->lock);
     scheduler_add(&replica->scheduler, sequence);
     pthread_mutex_unlock(&replica->lock);
     replica_notify(replica);
-}
-
-Sequence *engine_submit(Engine *engine, const GenerationRequest *request) {
-    Sequence *sequence = sequence_new(request);
-    deal(engine, sequence);
-    return sequence;
 }
 
 void engine_cancel(Engine *engine, Sequence *sequence) {
@@ -190,7 +184,7 @@ static void drain_replica(Engine *engine, Replica *replica, void (*handler)(cons
 
     for (Sequence *sequence; (sequence = TAILQ_FIRST(&leaving));) {
         TAILQ_REMOVE(&leaving, sequence, in_queue);
-        deal(engine, sequence);
+        engine_submit(engine, sequence);
     }
     for (size_t i = 0; i < events.queue.count; i++) {
         EngineEvent event = events_at(&events, i);

@@ -83,8 +83,11 @@ bool engine_is_restarting(Engine *engine);
 // FINISH_ERROR.
 const char *engine_failure(Engine *engine);
 
-// The handle is valid until the handler has been given the request's last event.
-Sequence *engine_submit(Engine *engine, const GenerationRequest *request);
+// On any thread, since copying long arrays takes a while. The sequence is then either submitted or discarded.
+Sequence *sequence_new(const GenerationRequest *request);
+void sequence_discard(Sequence *sequence);
+// The sequence is valid until the handler has been given its last event.
+void engine_submit(Engine *engine, Sequence *sequence);
 // Tokens already drawn may still arrive before the last event. Calling it twice is harmless.
 void engine_cancel(Engine *engine, Sequence *sequence);
 // Hands over every waiting event. The handler may submit and cancel.

@@ -46,6 +46,11 @@ void sequence_drop(Sequence *sequence) {
     free(sequence);
 }
 
+void sequence_discard(Sequence *sequence) {
+    sequence->state = SEQUENCE_FINISHED;
+    sequence_drop(sequence);
+}
+
 bool sequence_stops_at(const Sequence *sequence, int32_t token) {
     for (int i = 0; i < sequence->request.stop_token_count; i++) {
         if (sequence->request.stop_tokens[i] == token) return true;

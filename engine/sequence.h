@@ -53,9 +53,7 @@ typedef struct {
 
 typedef ARRAY(Share) Shares;
 
-// The caller is its one holder.
-Sequence *sequence_new(const GenerationRequest *request);
-// The last holder's call frees it.
+// The caller of sequence_new is its first holder. The last holder's call frees it.
 void sequence_drop(Sequence *sequence);
 
 bool sequence_stops_at(const Sequence *sequence, int32_t token);

@@ -178,6 +178,15 @@ def test_slow_templates_hold_up_only_their_like(server):
         assert sum(map(has_answered, wires)) < 30
 
 
+def test_long_lists_are_copied_beside_the_loop_for_clients_that_stay_or_leave(server):
+    fields = {"prompt": "\n", "n": 128, "max_tokens": 2, "allowed_token_ids": [ord("z")] * 20_000}
+    for delay in range(20):
+        with Wire(server, post(fields)):
+            time.sleep(delay / 1000)
+    assert [choice["text"] for choice in server.post(COMPLETIONS, **fields)["choices"]] == ["zz"] * 128
+    wait_until(lambda: metric(server, "num_requests_running") == metric(server, "num_requests_waiting") == 0)
+
+
 def test_a_pipelined_flood_takes_turns_with_others(server, opened):
     flood, other = opened(server, HEALTH), opened(server, HEALTH)
     assert flood.response().status == other.response().status == 200
@@ -235,6 +244,7 @@ LIMITS = {
     "stop string": ({"stop": "a" * 4097}, "4096 bytes"),
     "stop tokens": ({"stop_token_ids": [1] * 1025}, "the most is 1024"),
     "schema": ({"json_schema": {"const": "a" * 2**20}}, "the limit is 1048576"),
+    "template work": (chat_with(spin=10**5), "steps"),
     "template output": (chat_with(fill=2**26 + 1), "64 MiB"),
 }
 

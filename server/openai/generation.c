@@ -3,13 +3,15 @@
 #include "server/openai/generation.h"
 
 #include "base/numbers.h"
-#include "server/openai/compilation.h"
 #include "server/openai/response.h"
+
+// With no more ids to copy, and no shape to compile, a generation is prepared on the loop's thread.
+enum { MOST_IDS_ON_LOOP = 64 << 10 };
 
 // What the engine knows as a request's owner.
 typedef struct {
     struct Generation *generation;
-    Choice *choice;
+    Choice *choice;     // once it is submitted
     Sequence *sequence; // NULL after its last event
     Timeline timeline;
 } Lane;
@@ -17,6 +19,8 @@ typedef struct {
 typedef struct Generation {
     Service *service;
     Request *request;
+    Job preparation;
+    Refusal refusal; // to start it
     Response response;
     Choice *choices;
     Lane *lanes; // one a choice
@@ -25,11 +29,15 @@ typedef struct Generation {
 } Generation;
 
 static void generation_free(Generation *generation) {
-    LIST_REMOVE(generation, link);
     for (int i = 0; i < generation->choice_count; i++) choice_free(&generation->choices[i]);
     response_free(&generation->response);
     request_free(generation->request);
     free(generation);
+}
+
+static void retire(Generation *generation) {
+    LIST_REMOVE(generation, link);
+    generation_free(generation);
 }
 
 static void cancel(const Lane *lane) {
@@ -88,17 +96,19 @@ void generation_on_event(const EngineEvent *event) {
         generation->running_lanes--;
     }
     if (generation->response.connection && !lane->choice->finish) advance(lane, event);
-    if (generation->running_lanes == 0) generation_free(generation);
+    if (generation->running_lanes == 0) retire(generation);
 }
 
-static void submit(Lane *lane) {
-    Generation *generation = lane->generation;
+// Starting.
+
+static void prepare_lane(Generation *generation, int index) {
     const Request *request = generation->request;
-    const Choice *choice = lane->choice;
+    const Prompt *prompt = &request->prompts[index / request->n];
+    Lane *lane = &generation->lanes[index];
     GenerationRequest order = {
-        .prompt = choice->prompt->tokens.items,
-        .prompt_count = (int)choice->prompt->tokens.count,
-        .max_tokens = choice->prompt->max_tokens,
+        .prompt = prompt->tokens.items,
+        .prompt_count = (int)prompt->tokens.count,
+        .max_tokens = prompt->max_tokens,
         .stop_tokens = request->stop_tokens,
         .stop_token_count = request->stop_token_count,
         .sampling = request->sampling,
@@ -112,17 +122,66 @@ static void submit(Lane *lane) {
         .allowed_token_count = request->allowed_token_count,
         .constraint = request->constraint,
         .cache_salt = request->cache_salt,
-        .family = request->n > 1 ? random_at(request->id, (uint64_t)(choice->index / request->n)) : 0,
+        .family = request->n > 1 ? random_at(request->id, (uint64_t)(index / request->n)) : 0,
     };
-    lane->timeline = (Timeline){request->arrived_at, order.prompt_count, .max_tokens = order.max_tokens};
+    *lane = (Lane){generation,
+                   .timeline = {request->arrived_at, order.prompt_count, .max_tokens = order.max_tokens}};
     // With a seed, a prompt gets the same choices in a batch as alone; without, no two choices are tied.
-    order.sampling.seed += (uint64_t)(request->seeded ? choice->index % request->n : choice->index);
-    if (order.max_tokens == 0 && !order.score_prompt) {
-        advance(lane, &(EngineEvent){.token = -1, .finish = FINISH_LENGTH}); // a bare echo needs no model
+    order.sampling.seed += (uint64_t)(request->seeded ? index % request->n : index);
+    if (order.max_tokens > 0 || order.score_prompt) lane->sequence = sequence_new(&order);
+}
+
+// On any thread.
+static void prepare(void *context) {
+    Generation *generation = context;
+    Request *request = generation->request;
+    Error error;
+    if (request->shape_source && !(request->constraint = constraint_compile(generation->service->constraints,
+                                                                            &request->shape, &error))) {
+        refuse(&generation->refusal, 400, request->shape_source, "%s cannot be enforced: %s.",
+               request->shape_source, error.message);
         return;
     }
-    lane->sequence = engine_submit(generation->service->engine, &order);
-    generation->running_lanes++;
+    int count = request->prompt_count * request->n;
+    generation->choice_count = generation->unfinished_choices = count;
+    generation->choices = ARENA_NEW(&request->arena, Choice, (size_t)count);
+    generation->lanes = ARENA_NEW(&request->arena, Lane, (size_t)count);
+    for (int i = 0; i < count; i++) prepare_lane(generation, i);
+}
+
+static void submit(Generation *generation, HttpConnection *connection) {
+    Service *service = generation->service;
+    LIST_INSERT_HEAD(&service->generations, generation, link);
+    http_on_leave(connection, on_leave, generation);
+    response_begin(&generation->response, service, generation->request, connection);
+    for (int i = 0; i < generation->choice_count; i++) {
+        Lane *lane = &generation->lanes[i];
+        lane->choice = &generation->choices[i];
+        choice_init(lane->choice, service, generation->request, i);
+        if (lane->sequence) {
+            engine_submit(service->engine, lane->sequence);
+            generation->running_lanes++;
+        } else {
+            advance(lane, &(EngineEvent){.token = -1, .finish = FINISH_LENGTH}); // a bare echo needs no model
+        }
+    }
+    if (generation->running_lanes == 0) retire(generation);
+}
+
+// The queue is asked again, since each of the requests that came meanwhile may have had many choices.
+static void submit_or_refuse(void *context) {
+    Generation *generation = context;
+    HttpConnection *connection = generation->preparation.connection;
+    if (connection && !generation->refusal.status &&
+        generation_has_room(generation->service, 0, &generation->refusal)) {
+        submit(generation, connection);
+        return;
+    }
+    if (connection) refusal_send(&generation->refusal, connection);
+    for (int i = 0; i < generation->choice_count; i++) {
+        if (generation->lanes[i].sequence) sequence_discard(generation->lanes[i].sequence);
+    }
+    generation_free(generation);
 }
 
 bool generation_has_room(const Service *service, int coming, Refusal *refusal) {
@@ -132,52 +191,29 @@ bool generation_has_room(const Service *service, int coming, Refusal *refusal) {
                   most);
 }
 
-// The queue is asked again, since each of the requests that came meanwhile may have had many choices.
-static bool admit(const Service *service, const Request *request, HttpConnection *connection) {
-    Refusal refusal = {0};
-    if (generation_has_room(service, 0, &refusal) &&
-        !http_hold(connection, request_copied_ids(request) * sizeof(int32_t)))
-        refuse(&refusal, 429, NULL, HTTP_HOLDS_TOO_MUCH);
-    if (refusal.status) refusal_send(&refusal, connection);
-    return !refusal.status;
-}
-
 void generation_start(Service *service, Request *request, HttpConnection *connection) {
-    if (request->shape_source && !request->constraint) {
-        compilation_start(service, request, connection, generation_start);
-        return;
-    }
-    if (!admit(service, request, connection)) {
-        request_free(request);
-        return;
-    }
+    Generation *generation = NEW(Generation, 1);
+    *generation =
+        (Generation){service, request, .preparation = {connection, generation, prepare, submit_or_refuse}};
     if (service->options->seeds_requests && !request->seeded)
         request->sampling.seed = random_at(service->options->engine.seed, service->seeds_drawn++);
-    int count = request->prompt_count * request->n;
-    Generation *generation = NEW(Generation, 1);
-    *generation = (Generation){
-        .service = service,
-        .request = request,
-        .choices = ARENA_NEW(&request->arena, Choice, (size_t)count),
-        .lanes = ARENA_NEW(&request->arena, Lane, (size_t)count),
-        .choice_count = count,
-        .unfinished_choices = count,
-    };
-    LIST_INSERT_HEAD(&service->generations, generation, link);
-    http_on_leave(connection, on_leave, generation);
-    response_begin(&generation->response, service, request, connection);
-    for (int i = 0; i < count; i++) {
-        choice_init(&generation->choices[i], service, request, i);
-        generation->lanes[i] = (Lane){.generation = generation, .choice = &generation->choices[i]};
-        submit(&generation->lanes[i]);
+    size_t ids = request_copied_ids(request);
+    if (!http_hold(connection, ids * sizeof(int32_t))) {
+        refuse(&generation->refusal, 429, NULL, HTTP_HOLDS_TOO_MUCH);
+    } else if (request->shape_source || ids > MOST_IDS_ON_LOOP) {
+        jobs_add(&service->jobs, request->shape_source ? JOB_SHAPE : JOB_LARGE_BODY,
+                 &generation->preparation);
+        return;
+    } else {
+        prepare(generation);
     }
-    if (generation->running_lanes == 0) generation_free(generation);
+    submit_or_refuse(generation);
 }
 
 void generation_abandon_all(Service *service) {
     for (Generation *generation = LIST_FIRST(&service->generations), *next; generation; generation = next) {
         next = LIST_NEXT(generation, link);
         if (generation->response.connection) fail(generation, 503, "the server is stopping");
-        generation_free(generation);
+        retire(generation);
     }
 }

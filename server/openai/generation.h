@@ -1,4 +1,4 @@
-// A request while the engine works on it. The loop's thread only.
+// A request while the engine works on it. These functions are for the loop's thread.
 #pragma once
 
 #include "server/openai/request.h"

@@ -11,7 +11,6 @@
 #include "server/openai/tools.h"
 
 enum { MAX_N = 128, MAX_STOP_STRINGS = 256, MAX_STOP_STRING_SIZE = 4096, MAX_STOP_TOKENS = 1024 };
-// The loop's thread copies them, and the streams wait meanwhile.
 enum { MAX_COPIED_IDS = 16 << 20 };
 
 // Fields that would change the answer, and the one value besides null, as JSON, with which they do not.
