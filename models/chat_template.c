@@ -235,8 +235,9 @@ static bool find_source(Arena *arena, const char *folder, const Json *config, co
     return text->type == JSON_STRING || error_set(error, "%s must be a string", source->origin);
 }
 
-static bool find_replacement(Arena *arena, const char *folder, const Json *config, const char *replacement,
-                             Source *source, Error *error) {
+static bool choose_source(Arena *arena, const char *folder, const Json *config, const char *replacement,
+                          int variant, Source *source, Error *error) {
+    if (!replacement) return find_source(arena, folder, config, variant_names[variant], source, error);
     if (file_exists(replacement)) return read_source(arena, replacement, source, error);
     if (strpbrk(replacement, "{}\n")) {
         *source = (Source){"--chat-template", str_from(replacement)};
@@ -250,21 +251,36 @@ static bool find_replacement(Arena *arena, const char *folder, const Json *confi
                 replacement));
 }
 
-static bool load(ChatTemplate *template, const char *folder, const char *replacement, Error *error) {
-    Arena *arena = &template->arena;
-    const Json *config, *legacy = NULL;
-    if (!read_settings(arena, folder, "tokenizer_config.json", &config, error)) return false;
+static bool read_config(Arena *arena, const char *folder, const Json **config, const Json **special_tokens,
+                        Error *error) {
+    const Json *legacy = NULL;
+    if (!read_settings(arena, folder, "tokenizer_config.json", config, error)) return false;
     // transformers reads this file only beside a config of the old form, which it then overrides.
-    if (!json_get(config, "added_tokens_decoder") &&
+    if (!json_get(*config, "added_tokens_decoder") &&
         !read_settings(arena, folder, "special_tokens_map.json", &legacy, error))
         return false;
-    template->special_tokens = collect_special_tokens(arena, json_merge(arena, config, legacy));
+    *special_tokens = collect_special_tokens(arena, json_merge(arena, *config, legacy));
+    return true;
+}
 
+const Json *chat_template_settings(Arena *arena, const char *folder, const char *replacement, Error *error) {
+    const Json *config, *special_tokens;
+    Source source = {0};
+    if (!read_config(arena, folder, &config, &special_tokens, error) ||
+        !choose_source(arena, folder, config, replacement, DEFAULT, &source, error))
+        return NULL;
+    Json text = source.origin ? text_member("chat_template", source.text) : as_member("chat_template", NULL);
+    return json_merge(arena, json_merge(arena, config, special_tokens),
+                      &(Json){JSON_OBJECT, .items = &text, .count = 1});
+}
+
+static bool load(ChatTemplate *template, const char *folder, const char *replacement, Error *error) {
+    Arena *arena = &template->arena;
+    const Json *config;
+    if (!read_config(arena, folder, &config, &template->special_tokens, error)) return false;
     for (int i = 0; i < (replacement ? 1 : VARIANT_COUNT); i++) {
         Source source = {0};
-        bool ok = replacement ? find_replacement(arena, folder, config, replacement, &source, error)
-                              : find_source(arena, folder, config, variant_names[i], &source, error);
-        if (!ok) return false;
+        if (!choose_source(arena, folder, config, replacement, i, &source, error)) return false;
         if (!source.origin) continue;
         Variant *variant = &template->variants[i];
         variant->jinja = jinja_parse(source.text, error);

@@ -12,6 +12,8 @@ typedef struct ChatTemplate ChatTemplate;
 // A model with no template is no error: *template is then NULL.
 bool chat_template_load(const char *folder, const char *replacement, ChatTemplate **template, Error *error);
 void chat_template_free(ChatTemplate *template);
+// tokenizer_config.json, with its special tokens as text and the default template that the above would take.
+const Json *chat_template_settings(Arena *arena, const char *folder, const char *replacement, Error *error);
 
 typedef struct {
     const Json *messages;

@@ -52,6 +52,7 @@ static const Route routes[] = {
     {"/v1/models", .get = lookup_models},
     {"/tokenize", .post = lookup_tokens, .renders = true},
     {"/detokenize", .post = lookup_text},
+    {"/tokenizer_info", .get = lookup_tokenizer},
     {"/version", .get = lookup_version},
     {"/health", .get = lookup_health, .needs_no_key = true},
     {"/ping", .get = lookup_health, .takes_any_method = true},

@@ -143,6 +143,11 @@ bool service_load(Service *service, const ServeOptions *options, void (*wake)(vo
     uv_thread_join(&thread);
     if (!service->engine) return false;
     if (!text.loaded) return error_set(error, "%s", text.error.message);
+    if (text.folder && options->shows_tokenizer) {
+        service->tokenizer_info =
+            chat_template_settings(&service->arena, text.folder, options->chat_template, error);
+        if (!service->tokenizer_info) return false;
+    }
 
     service->limits = *engine_limits(service->engine);
     service->metrics = metrics_new(options->served_names.items[0], &service->limits, &options->engine);

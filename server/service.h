@@ -19,6 +19,7 @@ typedef struct {
     EngineLimits limits;
     Tokenizer *tokenizer;         // or NULL
     ChatTemplate *chat_template;  // or NULL
+    const Json *tokenizer_info;   // or NULL
     ToolStyle tool_style;         // of that template
     ConstraintCache *constraints; // NULL without a tokenizer
     GenerationConfig defaults;    // its end tokens include the tokenizer's

@@ -16,10 +16,12 @@ from api_support import (
     call,
     client_of,
     complete,
+    edit_json,
+    error_of,
     make_scripted_model,
     stream,
 )
-from checkpoints import END_OF_TEXT, END_OF_TURN, START_OF_TURN, make_checkpoint
+from checkpoints import CHAT_TEMPLATE, END_OF_TEXT, END_OF_TURN, START_OF_TURN, make_checkpoint
 from support import serve
 
 HELLO_TOKENS = 24
@@ -347,3 +349,22 @@ def test_tokenize_and_detokenize(scripted):
     assert scripted.post("/tokenize", prompt="")["tokens"] == []
     assert scripted.post("/detokenize", tokens=[]) == {"prompt": ""}
     assert scripted.post("/tokenize", messages=HELLO)["count"] == HELLO_TOKENS
+
+
+@pytest.mark.parametrize("own, given", [(CHAT_TEMPLATE, None), (CHAT_TEMPLATE, "{{ 1 }}"), (None, None)])
+def test_tokenizer_info_has_what_lm_eval_reads(tmp_path, own, given):
+    model = make_checkpoint(tmp_path)
+    edit_json(model / "tokenizer_config.json", chat_template=own, pad_token={"content": "<|endoftext|>"})
+    flags = ("--chat-template", given) if given else ()
+    with serve(model, *CPU, "--enable-tokenizer-info-endpoint", *flags) as server:
+        assert json.loads(call(server, "GET", "/tokenizer_info").content) == {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "eos_token": "<|im_end|>",
+            "pad_token": "<|endoftext|>",
+            "chat_template": given or own,
+        }
+
+
+def test_tokenizer_info_is_shown_only_on_request(scripted):
+    error = error_of(call(scripted, "GET", "/tokenizer_info"), 404)
+    assert "--enable-tokenizer-info-endpoint" in error["message"]

@@ -35,6 +35,12 @@ void lookup_models(const Service *service, Buffer *reply, Refusal *refusal) {
     buffer_append(reply, STR("]}"));
 }
 
+void lookup_tokenizer(const Service *service, Buffer *reply, Refusal *refusal) {
+    if (!service->tokenizer_info)
+        refuse(refusal, 404, NULL, "/tokenizer_info needs a tokenizer and --enable-tokenizer-info-endpoint.");
+    json_write(reply, service->tokenizer_info);
+}
+
 void lookup_tokens(const Service *service, const Fields *body, Buffer *reply) {
     bool chat = json_get(body->object, "messages");
     bool add_special = field_bool(body, "add_special_tokens", !chat);

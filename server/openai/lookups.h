@@ -5,6 +5,7 @@
 #include "server/service.h"
 
 void lookup_health(const Service *service, Buffer *reply, Refusal *refusal);
+void lookup_tokenizer(const Service *service, Buffer *reply, Refusal *refusal);
 void lookup_version(const Service *service, Buffer *reply, Refusal *refusal);
 void lookup_models(const Service *service, Buffer *reply, Refusal *refusal);
 
