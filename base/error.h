@@ -2,7 +2,18 @@
 // that nobody can mend ends the process with one line.
 #pragma once
 
+#include <stdarg.h>
 #include <stdbool.h>
+#include <stdio.h>
+
+// For a function like printf: writes its text into an array of char, cut to fit.
+#define FORMAT_INTO(array, format)                                                                           \
+    do {                                                                                                     \
+        va_list arguments;                                                                                   \
+        va_start(arguments, format);                                                                         \
+        vsnprintf(array, sizeof(array), format, arguments);                                                  \
+        va_end(arguments);                                                                                   \
+    } while (0)
 
 // One line for a person: the value, the limit and the remedy. Always valid UTF-8.
 typedef struct {

@@ -8,13 +8,17 @@
 #include "base/map.h"
 #include "base/utf8.h"
 
-const Json *json_get(const Json *object, const char *key) {
+const Json *json_member(const Json *object, Str key) {
     if (!json_is(object, JSON_OBJECT)) return NULL;
-    Str wanted = str_from(key);
     JSON_FOR_EACH (member, object) {
-        if (str_equal(member->key, wanted)) return member->type == JSON_NULL ? NULL : member;
+        if (str_equal(member->key, key)) return member;
     }
     return NULL;
+}
+
+const Json *json_get(const Json *object, const char *key) {
+    const Json *member = json_member(object, str_from(key));
+    return json_is(member, JSON_NULL) ? NULL : member;
 }
 
 const Json *json_merge(Arena *arena, const Json *base, const Json *changes) {
@@ -29,9 +33,14 @@ const Json *json_merge(Arena *arena, const Json *base, const Json *changes) {
         }
     }
     Json *merged = ARENA_NEW(arena, Json, 1);
-    *merged = (Json){.type = JSON_OBJECT, .items = members, .count = places.count};
+    *merged = json_of_items(JSON_OBJECT, members, places.count);
     map_free(&places);
     return merged;
+}
+
+const Json *json_with(Arena *arena, const Json *base, const char *key, Json value) {
+    value.key = str_from(key);
+    return json_merge(arena, base, &(Json){JSON_OBJECT, .items = &value, .count = 1});
 }
 
 void json_write_string(Buffer *out, Str text) {
@@ -50,7 +59,7 @@ void json_write_string(Buffer *out, Str text) {
             buffer_printf(out, "\\u%04x", c);
         }
     }
-    utf8_append_repaired(out, str_slice(text, written, text.size));
+    utf8_append_repaired(out, str_after(text, written));
     buffer_append_char(out, '"');
 }
 
@@ -112,4 +121,10 @@ void json_write(Buffer *out, const Json *value) {
         write_items(out, value);
         break;
     }
+}
+
+Str json_text(Arena *arena, const Json *value) {
+    Buffer text = {0};
+    json_write(&text, value);
+    return buffer_keep(&text, arena);
 }

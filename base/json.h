@@ -43,10 +43,48 @@ typedef struct Json {
 const Json *json_parse(Arena *arena, Str text, Error *error);
 const Json *json_parse_file(Arena *arena, const char *path, Error *error);
 
+// Each borrows what it is given.
+
+static inline Json json_of_bool(bool value) {
+    return (Json){JSON_BOOL, .boolean = value};
+}
+
+static inline Json json_of_integer(int64_t value) {
+    return (Json){JSON_INTEGER, .integer = value, .number = (double)value};
+}
+
+static inline Json json_of_string(Str text) {
+    return (Json){JSON_STRING, .string = text};
+}
+
+// Null for NULL.
+static inline Json json_of_text(const char *text) {
+    return text ? json_of_string(str_from(text)) : (Json){.type = JSON_NULL};
+}
+
+static inline Json json_of_items(JsonType type, const Json *items, size_t count) {
+    return (Json){type, .items = items, .count = count};
+}
+
+static inline Json json_named(const char *key, Json value) {
+    value.key = str_from(key);
+    return value;
+}
+
+// An array or an object in the arena, of the further arguments.
+#define JSON_OF(arena, type, ...)                                                                            \
+    json_keep_items(arena, type, (Json[]){__VA_ARGS__}, sizeof((Json[]){__VA_ARGS__}) / sizeof(Json))
+
+static inline Json json_keep_items(Arena *arena, JsonType type, const Json *items, size_t count) {
+    return json_of_items(type, ARENA_COPY(arena, items, count), count);
+}
+
 // Everything below accepts NULL as "absent", so that lookups chain.
 
 // The member, or NULL if it is missing or null. Linear in the object's size.
 const Json *json_get(const Json *object, const char *key);
+// The same, but it finds a member that is null.
+const Json *json_member(const Json *object, Str key);
 
 static inline bool json_is(const Json *value, JsonType type) {
     return value && value->type == type;
@@ -77,6 +115,7 @@ static inline size_t json_count(const Json *value) {
 
 // The object `base` with the members of `changes` in place of, or after, its own.
 const Json *json_merge(Arena *arena, const Json *base, const Json *changes);
+const Json *json_with(Arena *arena, const Json *base, const char *key, Json value);
 
 // In quotes, escaped as json.dumps(ensure_ascii=False) does; bad UTF-8 becomes U+FFFD.
 void json_write_string(Buffer *out, Str text);
@@ -85,3 +124,4 @@ void json_write_string(Buffer *out, Str text);
 void json_write_double(Buffer *out, double value);
 // With no spaces.
 void json_write(Buffer *out, const Json *value);
+Str json_text(Arena *arena, const Json *value);

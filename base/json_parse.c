@@ -56,7 +56,7 @@ static const char *scan_string(Parser *parser) {
     for (parser->at++; parser->text[parser->at] != '"';) {
         if (parser->at == parser->source.size) return "a string with no end";
         int32_t code_point;
-        size_t size = utf8_decode(str_slice(parser->source, parser->at, parser->source.size), &code_point);
+        size_t size = utf8_decode(str_after(parser->source, parser->at), &code_point);
         if (code_point < 0) return "text that is not UTF-8";
         if (code_point < ' ') return "an unescaped control character";
         if (code_point == '\\') {

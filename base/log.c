@@ -1,15 +1,13 @@
 #include "base/log.h"
 
-#include <stdarg.h>
 #include <stdio.h>
 #include <time.h>
 
+#include "base/error.h"
+
 void log_line(const char *level, const char *format, ...) {
     char message[1024];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(message, sizeof message, format, arguments);
-    va_end(arguments);
+    FORMAT_INTO(message, format);
     for (char *c = message; *c; c++) {
         if ((unsigned char)*c < ' ') *c = '?'; // quoted text must not forge a line
     }

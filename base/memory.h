@@ -3,6 +3,7 @@
 
 #include <stddef.h>
 #include <stdlib.h>
+#include <string.h>
 
 // Zeroed; release with free().
 void *allocate(size_t count, size_t size) __attribute__((returns_nonnull));
@@ -20,6 +21,15 @@ void *reallocate(void *memory, size_t count, size_t size) __attribute__((returns
 #define ARRAY_PUSH(array, ...)                                                                               \
     (ARRAY_RESERVE(array, (array)->count + 1), (array)->items[(array)->count] = (__VA_ARGS__),               \
      (void)(array)->count++)
+#define ARRAY_APPEND(array, more, more_count)                                                                \
+    (ARRAY_RESERVE(array, (array)->count + (more_count)),                                                    \
+     copy_items((array)->items + (array)->count, more, more_count, sizeof *(array)->items),                  \
+     (void)((array)->count += (more_count)))
+
+// As memcpy, but `from` may be NULL if there are none.
+static inline void *copy_items(void *to, const void *from, size_t count, size_t size) {
+    return count ? memcpy(to, from, count * size) : to;
+}
 
 static inline void *array_reserve(void *items, size_t *capacity, size_t wanted, size_t item_size) {
     if (items && wanted <= *capacity) return items;
@@ -36,4 +46,6 @@ typedef struct {
 // Zeroed, and aligned for any type.
 void *arena_allocate(Arena *arena, size_t count, size_t size) __attribute__((returns_nonnull));
 #define ARENA_NEW(arena, type, count) ((type *)arena_allocate(arena, count, sizeof(type)))
+#define ARENA_COPY(arena, items, count)                                                                      \
+    copy_items(arena_allocate(arena, count, sizeof *(items)), items, count, sizeof *(items))
 void arena_free(Arena *arena);

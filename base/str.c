@@ -12,6 +12,16 @@ ptrdiff_t str_find(Str text, Str needle) {
     return match ? match - text.data : -1;
 }
 
+static bool is_blank(char c) {
+    return c == ' ' || c == '\t' || c == '\n' || c == '\r';
+}
+
+Str str_trim(Str text) {
+    while (text.size && is_blank(text.data[0])) text = str_after(text, 1);
+    while (text.size && is_blank(text.data[text.size - 1])) text.size--;
+    return text;
+}
+
 Str str_copy(Arena *arena, Str text) {
     char *copy = ARENA_NEW(arena, char, text.size + 1);
     if (text.size) memcpy(copy, text.data, text.size);
@@ -39,9 +49,7 @@ char *str_format(Arena *arena, const char *format, ...) {
     va_start(arguments, format);
     buffer_vprintf(&text, format, arguments);
     va_end(arguments);
-    Str copy = str_copy(arena, buffer_str(&text));
-    buffer_free(&text);
-    return (char *)copy.data;
+    return (char *)buffer_keep(&text, arena).data;
 }
 
 char *buffer_extend(Buffer *buffer, size_t size) {
@@ -82,4 +90,10 @@ void buffer_consume(Buffer *buffer, size_t size) {
 void buffer_free(Buffer *buffer) {
     free(buffer->data);
     *buffer = (Buffer){0};
+}
+
+Str buffer_keep(Buffer *buffer, Arena *arena) {
+    Str copy = str_copy(arena, buffer_str(buffer));
+    buffer_free(buffer);
+    return copy;
 }

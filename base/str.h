@@ -24,6 +24,10 @@ static inline Str str_slice(Str text, size_t begin, size_t end) {
     return (Str){begin ? text.data + begin : text.data, end - begin};
 }
 
+static inline Str str_after(Str text, size_t begin) {
+    return str_slice(text, begin, text.size);
+}
+
 static inline bool str_equal(Str a, Str b) {
     return a.size == b.size && (a.size == 0 || memcmp(a.data, b.data, a.size) == 0);
 }
@@ -37,11 +41,13 @@ static inline bool str_starts_with(Str text, Str prefix) {
 }
 
 static inline bool str_ends_with(Str text, Str suffix) {
-    return text.size >= suffix.size && str_equal(str_slice(text, text.size - suffix.size, text.size), suffix);
+    return text.size >= suffix.size && str_equal(str_after(text, text.size - suffix.size), suffix);
 }
 
 // The offset of the first match, or -1. Linear time.
 ptrdiff_t str_find(Str text, Str needle);
+// Without the spaces, tabs and line breaks at its ends.
+Str str_trim(Str text);
 // Both results end in a NUL that their size leaves out.
 Str str_copy(Arena *arena, Str text);
 char *str_format(Arena *arena, const char *format, ...) __attribute__((format(printf, 2, 3)));
@@ -61,6 +67,8 @@ void buffer_truncate(Buffer *buffer, size_t size);
 // Removes the first `size` bytes.
 void buffer_consume(Buffer *buffer, size_t size);
 void buffer_free(Buffer *buffer);
+// Frees it, and returns a copy as str_copy makes one.
+Str buffer_keep(Buffer *buffer, Arena *arena);
 
 static inline Str buffer_str(const Buffer *buffer) {
     return (Str){buffer->data ? buffer->data : "", buffer->size};

@@ -29,7 +29,7 @@ static size_t valid_prefix(Str text) {
     size_t at = 0;
     while (at < text.size) {
         int32_t code_point;
-        size_t size = utf8_decode(str_slice(text, at, text.size), &code_point);
+        size_t size = utf8_decode(str_after(text, at), &code_point);
         if (code_point < 0) break;
         at += size;
     }
@@ -58,12 +58,12 @@ void utf8_append_repaired(Buffer *out, Str text) {
         buffer_append(out, str_slice(text, 0, valid));
         if (valid == text.size) return;
         int32_t code_point;
-        size_t bad = utf8_decode(str_slice(text, valid, text.size), &code_point);
+        size_t bad = utf8_decode(str_after(text, valid), &code_point);
         utf8_append(out, UTF8_REPLACEMENT);
-        text = str_slice(text, valid + bad, text.size);
+        text = str_after(text, valid + bad);
     }
 }
 
 Str utf8_skip_mark(Str text) {
-    return str_starts_with(text, STR("\xef\xbb\xbf")) ? str_slice(text, 3, text.size) : text;
+    return str_starts_with(text, STR("\xef\xbb\xbf")) ? str_after(text, 3) : text;
 }

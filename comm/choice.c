@@ -1,5 +1,4 @@
 // Sums up the ranks' GPUs, orders the paths that no finding rules out, and gives each its settings.
-#include <stdarg.h>
 #include <stdio.h>
 
 #include "base/numbers.h"
@@ -12,15 +11,12 @@ int version_number(const char *version) {
 }
 
 void add_finding(Survey *survey, unsigned rules_out, const char *fix, const char *problem, ...) {
-    enum { LONGEST_PROBLEM = 640 };
-    char *text = ARENA_NEW(survey->arena, char, LONGEST_PROBLEM);
-    va_list arguments;
-    va_start(arguments, problem);
-    vsnprintf(text, LONGEST_PROBLEM, problem, arguments);
-    va_end(arguments);
+    char text[640];
+    FORMAT_INTO(text, problem);
     PathChoice *choice = survey->choice;
     INVARIANT(choice->finding_count < MAX_FINDINGS);
-    choice->findings[choice->finding_count++] = (Finding){text, fix, rules_out};
+    choice->findings[choice->finding_count++] =
+        (Finding){str_copy(survey->arena, str_from(text)).data, fix, rules_out};
 }
 
 unsigned paths_ruled_out(const Survey *survey) {
@@ -187,10 +183,8 @@ static void explain(Survey *survey, const char *verdict, unsigned missed, const 
     }
     if (*last_fix) append_sentence(&fix, last_fix);
     if (!fix.size && reason.size > strlen(verdict)) append_sentence(&fix, "Nothing needs changing.");
-    choice->reason = str_copy(survey->arena, buffer_str(&reason)).data;
-    choice->fix = str_copy(survey->arena, buffer_str(&fix)).data;
-    buffer_free(&reason);
-    buffer_free(&fix);
+    choice->reason = buffer_keep(&reason, survey->arena).data;
+    choice->fix = buffer_keep(&fix, survey->arena).data;
 }
 
 static void explain_choice(Survey *survey, unsigned missed) {

@@ -161,22 +161,10 @@ void facts_learn_link(LinkFacts *link, const LinkFacts *other) {
 
 // Writing. The facts become a tree, with null for what is unknown.
 
-static Json integer_json(int value) {
-    return (Json){.type = JSON_INTEGER, .integer = value, .number = value};
-}
-
-static Json text_json(const char *text) {
-    return (Json){.type = JSON_STRING, .string = str_from(text)};
-}
-
-static Json list_json(JsonType type, const Json *items, int count) {
-    return (Json){.type = type, .items = items, .count = (size_t)count};
-}
-
 static Json integers_json(Arena *arena, const int *values, int count) {
     Json *items = ARENA_NEW(arena, Json, count);
-    for (int i = 0; i < count; i++) items[i] = integer_json(values[i]);
-    return list_json(JSON_ARRAY, items, count);
+    for (int i = 0; i < count; i++) items[i] = json_of_integer(values[i]);
+    return json_of_items(JSON_ARRAY, items, count);
 }
 
 static Json record_json(Arena *arena, const Field *fields, const void *record);
@@ -184,13 +172,12 @@ static Json record_json(Arena *arena, const Field *fields, const void *record);
 static Json gpus_json(Arena *arena, const MachineFacts *facts) {
     Json *items = ARENA_NEW(arena, Json, facts->gpu_count);
     for (int i = 0; i < facts->gpu_count; i++) items[i] = record_json(arena, GPU_FIELDS, &facts->gpus[i]);
-    return list_json(JSON_ARRAY, items, facts->gpu_count);
+    return json_of_items(JSON_ARRAY, items, facts->gpu_count);
 }
 
 static Json link_json(Arena *arena, Json between, const LinkFacts *link) {
-    between.key = STR("between");
-    Json head = list_json(JSON_OBJECT, &between, 1), rest = record_json(arena, LINK_FIELDS, link);
-    return *json_merge(arena, &head, &rest);
+    Json rest = record_json(arena, LINK_FIELDS, link);
+    return *json_merge(arena, json_with(arena, NULL, "between", between), &rest);
 }
 
 // One entry for all pairs where they are alike, or else one a pair.
@@ -204,17 +191,15 @@ static Json links_json(Arena *arena, const MachineFacts *facts) {
             alike = alike && memcmp(&facts->links[a][b], &facts->links[0][1], sizeof(LinkFacts)) == 0;
         }
     }
-    if (count && alike) items[0] = link_json(arena, text_json("all"), &facts->links[0][1]);
-    return list_json(JSON_ARRAY, items, alike ? MIN(count, 1) : count);
+    if (count && alike) items[0] = link_json(arena, json_of_text("all"), &facts->links[0][1]);
+    return json_of_items(JSON_ARRAY, items, alike ? MIN(count, 1) : count);
 }
 
 static Json environment_json(Arena *arena, const MachineFacts *facts) {
     Json *items = ARENA_NEW(arena, Json, facts->variable_count);
-    for (int i = 0; i < facts->variable_count; i++) {
-        items[i] = text_json(facts->environment[i].value);
-        items[i].key = str_from(facts->environment[i].name);
-    }
-    return list_json(JSON_OBJECT, items, facts->variable_count);
+    for (int i = 0; i < facts->variable_count; i++)
+        items[i] = json_named(facts->environment[i].name, json_of_text(facts->environment[i].value));
+    return json_of_items(JSON_OBJECT, items, facts->variable_count);
 }
 
 static Json value_json(Arena *arena, const Field *field, const void *value) {
@@ -222,15 +207,15 @@ static Json value_json(Arena *arena, const Field *field, const void *value) {
     if (is_unknown(field, value)) return (Json){.type = JSON_NULL};
     switch (field->kind) {
     case INTEGER:
-        return integer_json(*(const int *)value);
+        return json_of_integer(*(const int *)value);
     case ANSWER:
-        return (Json){.type = JSON_BOOL, .boolean = *(const int *)value};
+        return json_of_bool(*(const int *)value);
     case WORD:
-        return text_json(field->words[*(const int *)value]);
+        return json_of_text(field->words[*(const int *)value]);
     case REAL:
         return (Json){.type = JSON_FLOAT, .number = *(const double *)value};
     case TEXT:
-        return text_json(value);
+        return json_of_text(value);
     case RECORD:
         return record_json(arena, field->fields, value);
     case DEVICES:
@@ -248,11 +233,10 @@ static Json record_json(Arena *arena, const Field *fields, const void *record) {
     int count = 0;
     while (fields[count].name) count++;
     Json *items = ARENA_NEW(arena, Json, count);
-    for (int i = 0; i < count; i++) {
-        items[i] = value_json(arena, &fields[i], (const char *)record + fields[i].offset);
-        items[i].key = str_from(fields[i].name);
-    }
-    return list_json(JSON_OBJECT, items, count);
+    for (int i = 0; i < count; i++)
+        items[i] = json_named(fields[i].name,
+                              value_json(arena, &fields[i], (const char *)record + fields[i].offset));
+    return json_of_items(JSON_OBJECT, items, count);
 }
 
 Json facts_json(Arena *arena, const MachineFacts *facts) {

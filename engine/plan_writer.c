@@ -26,7 +26,7 @@ static void write_biases(Plan *plan, const Shares *step, BiasTable *table) {
         sequence->bias_era = table->era;
         sequence->first_bias = table->used;
         table->used += biases_of(share);
-        for (int i = 0; i < biases_of(share); i++) ARRAY_PUSH(&plan->biases, sequence->request.biases[i]);
+        ARRAY_APPEND(&plan->biases, sequence->request.biases, biases_of(share));
     }
 }
 
@@ -51,10 +51,7 @@ static void write_entry(Plan *plan, const Share *share, int block_size) {
         bool known = at < (int)sequence->tokens.count;
         ARRAY_PUSH(&plan->tokens, known ? sequence->tokens.items[at] : -1 - sequence->draw_index);
     }
-    size_t block_count = CEIL_DIV(length, block_size);
-    ARRAY_RESERVE(&plan->blocks, plan->blocks.count + block_count);
-    memcpy(plan->blocks.items + plan->blocks.count, sequence->table.ids.items, block_count * sizeof(int32_t));
-    plan->blocks.count += block_count;
+    ARRAY_APPEND(&plan->blocks, sequence->table.ids.items, CEIL_DIV(length, block_size));
 }
 
 void plan_write(Plan *plan, const Shares *step, int block_size, BiasTable *biases) {

@@ -14,8 +14,7 @@ static uint64_t digest_of(uint64_t seed, const int32_t *tokens, int count) {
 Sequence *sequence_new(const GenerationRequest *request) {
     Sequence *sequence = NEW(Sequence, 1);
     sequence->holders = 1;
-    ARRAY_RESERVE(&sequence->tokens, request->prompt_count);
-    for (int i = 0; i < request->prompt_count; i++) ARRAY_PUSH(&sequence->tokens, request->prompt[i]);
+    ARRAY_APPEND(&sequence->tokens, request->prompt, request->prompt_count);
 
     GenerationRequest *own = &sequence->request;
     *own = *request;

@@ -5,6 +5,7 @@
 #include "base/numbers.h"
 #include "models/jinja/jinja.h"
 #include "models/jinja/text.h"
+#include "models/settings.h"
 
 // Put after the final message to find where it ends in the prompt. Templates can see it, so it is the
 // same as transformers'. The space shows whether the template trims.
@@ -24,33 +25,16 @@ struct ChatTemplate {
     Variant variants[VARIANT_COUNT];
 };
 
-static Json text_member(const char *key, Str text) {
-    return (Json){JSON_STRING, str_from(key), .string = text};
-}
-
-static Json as_member(const char *key, const Json *value) {
-    Json member = value ? *value : (Json){.type = JSON_NULL};
-    member.key = str_from(key);
-    return member;
-}
-
-static Json *copy_items(Arena *arena, const Json *items, size_t count) {
-    return memcpy(ARENA_NEW(arena, Json, count), items, count * sizeof *items);
-}
-
-// `message` has a content already, and keeps its order of keys, which a template may print.
-static Json with_content(Arena *arena, const Json *message, Json content) {
-    Json *members = copy_items(arena, message->items, message->count);
-    members[json_get(message, "content") - message->items] = as_member("content", &content);
-    return (Json){JSON_OBJECT, .items = members, .count = message->count};
+static Json or_null(const Json *value) {
+    return value ? *value : (Json){.type = JSON_NULL};
 }
 
 static Json with_parts(Arena *arena, const Json *message) {
     const Json *content = json_get(message, "content");
     if (!json_is(content, JSON_STRING)) return *message;
-    Json members[] = {text_member("type", STR("text")), text_member("text", content->string)};
-    Json part = {JSON_OBJECT, .items = copy_items(arena, members, 2), .count = 2};
-    return with_content(arena, message, (Json){JSON_ARRAY, .items = copy_items(arena, &part, 1), .count = 1});
+    Json part =
+        JSON_OF(arena, JSON_OBJECT, json_named("type", json_of_text("text")), json_named("text", *content));
+    return *json_with(arena, message, "content", JSON_OF(arena, JSON_ARRAY, part));
 }
 
 static Str final_text(const Conversation *conversation) {
@@ -60,47 +44,43 @@ static Str final_text(const Conversation *conversation) {
 
 static Json prepare_messages(Arena *arena, const Conversation *conversation, bool wants_parts) {
     size_t count = conversation->messages->count;
-    Json *messages = copy_items(arena, conversation->messages->items, count);
+    Json *messages = ARENA_COPY(arena, conversation->messages->items, count);
     if (conversation->continue_final_message) {
         Buffer marked = {0};
         buffer_append(&marked, final_text(conversation));
         buffer_append(&marked, STR(END_MARK " "));
         messages[count - 1] =
-            with_content(arena, &messages[count - 1], text_member("", str_copy(arena, buffer_str(&marked))));
-        buffer_free(&marked);
+            *json_with(arena, &messages[count - 1], "content", json_of_string(buffer_keep(&marked, arena)));
     }
     for (size_t i = 0; wants_parts && i < count; i++) messages[i] = with_parts(arena, &messages[i]);
-    return (Json){JSON_ARRAY, .items = messages, .count = count};
+    return json_of_items(JSON_ARRAY, messages, count);
 }
 
 static bool render_variant(const ChatTemplate *template, Variant variant, const Conversation *conversation,
                            Buffer *out, Error *error) {
     Arena arena = {0};
-    Json messages = prepare_messages(&arena, conversation, variant.wants_parts);
-    Json members[] = {
-        as_member("messages", &messages),
-        as_member("tools", conversation->tools),
-        as_member("documents", json_get(conversation->variables, "documents")),
-        {JSON_BOOL, STR("add_generation_prompt"), .boolean = conversation->add_generation_prompt},
-    };
+    Json own =
+        JSON_OF(&arena, JSON_OBJECT,
+                json_named("messages", prepare_messages(&arena, conversation, variant.wants_parts)),
+                json_named("tools", or_null(conversation->tools)),
+                json_named("documents", or_null(json_get(conversation->variables, "documents"))),
+                json_named("add_generation_prompt", json_of_bool(conversation->add_generation_prompt)));
     const Json *variables = json_merge(&arena, template->special_tokens, conversation->variables);
-    variables =
-        json_merge(&arena, variables, &(Json){JSON_OBJECT, .items = members, .count = COUNT_OF(members)});
-    bool ok = jinja_render(variant.jinja, variables, conversation->now, out, error);
+    bool ok = jinja_render(variant.jinja, json_merge(&arena, variables, &own), conversation->now, out, error);
     arena_free(&arena);
     return ok;
 }
 
 // Cuts the prompt, which begins at `start`, at the last END_MARK.
 static bool cut_after_final_message(Str message, Buffer *out, size_t start, Error *error) {
-    Str prompt = text_from(buffer_str(out), start), kept = prompt;
+    Str prompt = str_after(buffer_str(out), start), kept = prompt;
     while (kept.size > 0 && !str_ends_with(kept, STR(END_MARK))) kept.size--;
     if (kept.size == 0 || str_find(prompt, text_strip(message, SIDE_BOTH, NULL)) < 0) {
         buffer_truncate(out, start);
         return error_set(
             error, "continue_final_message is set, but the chat template changes or drops the final message");
     }
-    bool trimmed = !str_starts_with(text_from(prompt, kept.size), STR(" "));
+    bool trimmed = !str_starts_with(str_after(prompt, kept.size), STR(" "));
     kept.size -= STR(END_MARK).size;
     buffer_truncate(out, start + (trimmed ? text_strip(kept, SIDE_RIGHT, NULL) : kept).size);
     return true;
@@ -152,7 +132,7 @@ bool chat_template_mentions(const ChatTemplate *template, const char *word) {
 // Whether a user's text reaches the prompt. Trying is surer than reading the template's loops.
 static bool shows_text(const ChatTemplate *template, int index, bool as_parts) {
     Str text = STR("7391046285");
-    Json members[] = {text_member("role", STR("user")), text_member("content", text)};
+    Json members[] = {json_named("role", json_of_text("user")), json_named("content", json_of_string(text))};
     Json message = {JSON_OBJECT, .items = members, .count = 2}, no_tools = {.type = JSON_ARRAY};
     Conversation conversation = {.messages = &(Json){JSON_ARRAY, .items = &message, .count = 1},
                                  .tools = index == TOOL_USE ? &no_tools : NULL,
@@ -173,9 +153,7 @@ static bool read_settings(Arena *arena, const char *folder, const char *name, co
     const char *path = str_format(arena, "%s/%s", folder, name);
     *settings = NULL;
     if (!file_exists(path)) return true;
-    *settings = json_parse_file(arena, path, error);
-    return *settings &&
-           (json_is(*settings, JSON_OBJECT) || error_set(error, "%s must hold a JSON object", path));
+    return (*settings = settings_read_file(arena, path, error));
 }
 
 // Every key that ends in _token, and all of extra_special_tokens if those have names.
@@ -193,7 +171,8 @@ static const Json *collect_special_tokens(Arena *arena, const Json *settings) {
             tokens[count++] = (Json){JSON_STRING, member->key, .string = text->string};
         }
     }
-    return copy_items(arena, &(Json){JSON_OBJECT, .items = tokens, .count = count}, 1);
+    Json object = json_of_items(JSON_OBJECT, tokens, count);
+    return ARENA_COPY(arena, &object, 1);
 }
 
 typedef struct {
@@ -269,9 +248,8 @@ const Json *chat_template_settings(Arena *arena, const char *folder, const char 
     if (!read_config(arena, folder, &config, &special_tokens, error) ||
         !choose_source(arena, folder, config, replacement, DEFAULT, &source, error))
         return NULL;
-    Json text = source.origin ? text_member("chat_template", source.text) : as_member("chat_template", NULL);
-    return json_merge(arena, json_merge(arena, config, special_tokens),
-                      &(Json){JSON_OBJECT, .items = &text, .count = 1});
+    return json_with(arena, json_merge(arena, config, special_tokens), "chat_template",
+                     source.origin ? json_of_string(source.text) : or_null(NULL));
 }
 
 static bool load(ChatTemplate *template, const char *folder, const char *replacement, Error *error) {

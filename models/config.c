@@ -11,11 +11,8 @@ static const Json *in_hub_spelling(Arena *arena, const Json *config) {
     if (!rope) rope = json_get(config, "rope_parameters");
     if (!rope) return config;
     const Json *theta = json_get(rope, "rope_theta");
-    Json *members = ARENA_NEW(arena, Json, 2);
-    members[0] = *rope;
-    members[0].key = STR("rope_scaling");
-    if (theta) members[1] = *theta;
-    return json_merge(arena, config, &(Json){.type = JSON_OBJECT, .items = members, .count = theta ? 2 : 1});
+    config = json_with(arena, config, "rope_scaling", *rope);
+    return theta ? json_with(arena, config, "rope_theta", *theta) : config;
 }
 
 // A model that also sees nests the settings of its text side. They prevail, but for those of the whole.
@@ -27,7 +24,7 @@ static const Json *flattened(Arena *arena, const Json *config) {
     const Json *merged = json_merge(arena, config, in_hub_spelling(arena, text));
     for (size_t i = 0; i < COUNT_OF(OF_THE_WHOLE); i++) {
         const Json *own = json_get(config, OF_THE_WHOLE[i]);
-        if (own) merged = json_merge(arena, merged, &(Json){.type = JSON_OBJECT, .items = own, .count = 1});
+        if (own) merged = json_with(arena, merged, OF_THE_WHOLE[i], *own);
     }
     return merged;
 }

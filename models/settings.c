@@ -56,10 +56,7 @@ Str setting_text(Settings *settings, const char *key, const char *fallback) {
 }
 
 bool setting_is_present(const Settings *settings, const char *key) {
-    JSON_FOR_EACH (member, settings->object) {
-        if (str_is(member->key, key)) return true;
-    }
-    return false;
+    return json_member(settings->object, str_from(key));
 }
 
 void setting_require_flag(Settings *settings, const char *key, bool wanted) {

@@ -158,7 +158,7 @@ static bool read_command_line(Parser *parser, char **words) {
 
 // As it would be typed on the command line.
 static const char *text_of(Arena *arena, const Json *value) {
-    return value->type == JSON_STRING ? value->string.data : flag_json_text(arena, value);
+    return (value->type == JSON_STRING ? value->string : json_text(arena, value)).data;
 }
 
 static bool read_entry(Parser *parser, const Json *entry) {
@@ -204,14 +204,6 @@ static bool read_sources(Parser *parser, char **words) {
     if (!read_command_line(parser, words)) return false;
     const char *path = command->file ? *(const char **)(parser->fields + command->file->offset) : NULL;
     return !path || (read_file(parser, path) && read_command_line(parser, words));
-}
-
-const char *flag_json_text(Arena *arena, const Json *value) {
-    Buffer text = {0};
-    json_write(&text, value);
-    const char *kept = str_copy(arena, buffer_str(&text)).data;
-    buffer_free(&text);
-    return kept;
 }
 
 int flags_complain(const Command *command, const char *format, ...) {

@@ -63,6 +63,3 @@ bool flags_parse(const Command *command, int argc, char **argv, Arena *arena, vo
 
 // Prints a complaint about the command line, for rules that span flags. Returns the exit status.
 int flags_complain(const Command *command, const char *format, ...) __attribute__((format(printf, 2, 3)));
-
-// The value as a flag would give it.
-const char *flag_json_text(Arena *arena, const Json *value);

@@ -120,7 +120,7 @@ static bool write_model(Arena *arena, Buffer *terms, const EngineOptions *engine
         settings_read_file(arena, str_format(arena, "%s/config.json", engine->model_folder), error);
     if (!config) return false;
     buffer_printf(terms, "the model's config.json\tdigest %016" PRIx64 "\n",
-                  digest_bytes(0, str_from(flag_json_text(arena, config))));
+                  digest_bytes(0, json_text(arena, config)));
     buffer_printf(terms, "--hf-overrides\t%s\n", engine->hf_overrides ? engine->hf_overrides : "none");
     buffer_printf(terms, "--load-format\t%s\n", engine->dummy_weights ? "dummy" : "safetensors");
     buffer_printf(terms, "--quantization\t%s\n", engine->fp8_weights ? "fp8" : "none");
@@ -157,7 +157,6 @@ bool nodes_prepare(Arena *arena, NodeOptions *nodes, const EngineOptions *engine
         buffer_printf(&terms, "%.*s\t%s\n", (int)name.size, name.data,
                       flag_value_text(arena, flag, (const char *)engine + offset));
     }
-    nodes->terms = str_copy(arena, buffer_str(&terms)).data;
-    buffer_free(&terms);
+    nodes->terms = buffer_keep(&terms, arena).data;
     return ok;
 }

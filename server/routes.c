@@ -203,7 +203,7 @@ static bool check_key(FlagList keys, HttpConnection *connection, const HttpReque
     bool admitted = keys.count == 0;
     if (strncasecmp(header.data, scheme.data, scheme.size) == 0) {
         for (size_t i = 0; i < keys.count; i++)
-            admitted |= is_key(str_slice(header, scheme.size, header.size), str_from(keys.items[i]));
+            admitted |= is_key(str_after(header, scheme.size), str_from(keys.items[i]));
     }
     if (admitted) return true;
     http_add_header(connection, "WWW-Authenticate", STR("Bearer"));
@@ -214,7 +214,7 @@ static bool check_key(FlagList keys, HttpConnection *connection, const HttpReque
 static const Route *route_at(Str path, Str root) {
     root.size -= str_ends_with(root, STR("/"));
     path.size -= str_ends_with(path, STR("/"));
-    Str rest = str_starts_with(path, root) ? str_slice(path, root.size, path.size) : path;
+    Str rest = str_starts_with(path, root) ? str_after(path, root.size) : path;
     for (size_t i = 0; i < COUNT_OF(routes); i++)
         if (str_is(path, routes[i].path) || str_is(rest, routes[i].path)) return &routes[i];
     return NULL;

@@ -40,13 +40,9 @@ static bool settle_keys(Arena *arena, FlagList *keys, Error *error) {
 
 static const char *overrides_text(Arena *arena, const ServeOptions *options) {
     const Json *overrides = options->hf_overrides;
-    if (options->rope_scaling) {
-        Json member = *options->rope_scaling;
-        member.key = STR("rope_scaling");
-        Json changes = {JSON_OBJECT, .items = &member, .count = 1};
-        return flag_json_text(arena, overrides ? json_merge(arena, overrides, &changes) : &changes);
-    }
-    return overrides ? flag_json_text(arena, overrides) : NULL;
+    if (options->rope_scaling)
+        overrides = json_with(arena, overrides, "rope_scaling", *options->rope_scaling);
+    return overrides ? json_text(arena, overrides).data : NULL;
 }
 
 static bool settle_engine(Arena *arena, ServeOptions *options, Error *error) {

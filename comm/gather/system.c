@@ -98,7 +98,7 @@ static void add_setting(MachineFacts *facts, Str setting) {
     if (equals < 0) return;
     Str name = str_slice(setting, 0, equals);
     if (str_starts_with(name, STR("NCCL_")) || str_is(name, "CUDA_VISIBLE_DEVICES")) {
-        facts_add_variable(facts, name, str_slice(setting, equals + 1, setting.size));
+        facts_add_variable(facts, name, str_after(setting, equals + 1));
     }
 }
 

@@ -43,7 +43,7 @@ bool wire_take(Wire *wire, Frame *frame) {
         uint32_t head[2];
         INVARIANT(message.size >= sizeof head);
         memcpy(head, message.data, sizeof head);
-        *frame = (Frame){head[0], head[1], str_slice(message, sizeof head, message.size)};
+        *frame = (Frame){head[0], head[1], str_after(message, sizeof head)};
         wire->heard_at = clock_seconds();
         if (frame->kind != FRAME_BEAT) return true;
     }

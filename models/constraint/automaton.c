@@ -185,7 +185,7 @@ bool language_has(Compiler *compiler, Language language, Str text) {
     if (length < (size_t)language.min || length > (size_t)language.max) return false;
     while (text.size && language.term != TERM_NOTHING && language.term != TERM_ANYTHING) {
         int32_t character;
-        text = str_slice(text, utf8_decode(text, &character), text.size);
+        text = str_after(text, utf8_decode(text, &character));
         language.term = term_derive(compiler->characters, language.term, character, NULL);
     }
     return term_node(compiler->characters, language.term)->nullable;
@@ -196,7 +196,7 @@ Term characters_of(Compiler *compiler, Str text) {
     Term term = TERM_EMPTY;
     for (size_t at = text.size; at-- && compiler_spend(compiler, 1);) {
         int32_t character;
-        utf8_decode(str_slice(text, at, text.size), &character); // invalid in the middle of one
+        utf8_decode(str_after(text, at), &character); // invalid in the middle of one
         if (character >= 0) term = term_then(terms, term_range(terms, character, character), term);
     }
     return term;

@@ -1,18 +1,12 @@
 // Turns a shape into a grammar, within a bound on work.
 #include "models/constraint/compiler.h"
 
-#include <stdarg.h>
-#include <stdio.h>
-
 enum { WORK_LIMIT = 40 * 1000 * 1000 };
 
 Term compiler_fail(Compiler *compiler, const char *format, ...) {
     if (compiler->failed) return TERM_NOTHING;
     char message[2 * sizeof(Error)]; // error_set cuts it between characters
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(message, sizeof message, format, arguments);
-    va_end(arguments);
+    FORMAT_INTO(message, format);
     error_set(compiler->error, "%s", message);
     compiler->failed = true;
     return TERM_NOTHING;
@@ -61,7 +55,7 @@ static Term compile_markup(Compiler *compiler, Str text) {
         if (at < 0) continue;
         term = SEQUENCE(compiler->bytes, term, spell_text(compiler, str_slice(text, 0, at), BARE),
                         special_token(compiler, tokens.items[i]));
-        text = str_slice(text, at + piece.size, text.size);
+        text = str_after(text, at + piece.size);
     }
     free(tokens.items);
     return term_then(compiler->bytes, term, spell_text(compiler, text, BARE));

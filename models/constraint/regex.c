@@ -21,12 +21,12 @@ void regex_fail(RegexParser *parser, const char *problem) {
     compiler_fail(parser->compiler, "the regex pattern `%.*s%s` fails near character %zu: %s",
                   (int)MIN(pattern.size, QUOTED_SIZE), pattern.data, pattern.size > QUOTED_SIZE ? "..." : "",
                   utf8_length(str_slice(pattern, 0, pattern.size - parser->rest.size)), problem);
-    parser->rest = str_slice(pattern, pattern.size, pattern.size);
+    parser->rest = str_after(pattern, pattern.size);
 }
 
 bool regex_take(RegexParser *parser, const char *text) {
     if (!str_starts_with(parser->rest, str_from(text))) return false;
-    parser->rest = str_slice(parser->rest, strlen(text), parser->rest.size);
+    parser->rest = str_after(parser->rest, strlen(text));
     return true;
 }
 
@@ -51,7 +51,7 @@ static const Node *parse_choice(RegexParser *parser);
 
 static void skip_group_name(RegexParser *parser) {
     ptrdiff_t end = str_find(parser->rest, STR(">"));
-    parser->rest = str_slice(parser->rest, end + 1, parser->rest.size);
+    parser->rest = str_after(parser->rest, end + 1);
     if (end <= 0) regex_fail(parser, "a group's name is empty or not closed");
 }
 
@@ -96,7 +96,7 @@ static int32_t parse_count(RegexParser *parser, int32_t absent) {
     for (; size < parser->rest.size && isdigit((uint8_t)parser->rest.data[size]); size++) {
         count = MIN(count * 10 + parser->rest.data[size] - '0', LARGEST_COUNT + 1);
     }
-    parser->rest = str_slice(parser->rest, size, parser->rest.size);
+    parser->rest = str_after(parser->rest, size);
     if (count > LARGEST_COUNT) regex_fail(parser, "a count is above the limit of 100000");
     return size ? count : absent;
 }

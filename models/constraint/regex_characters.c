@@ -13,7 +13,7 @@ static int32_t take_character(RegexParser *parser) {
     if (!parser->rest.size) {
         regex_fail(parser, "it ends within a class or an escape");
     } else {
-        parser->rest = str_slice(parser->rest, utf8_decode(parser->rest, &character), parser->rest.size);
+        parser->rest = str_after(parser->rest, utf8_decode(parser->rest, &character));
     }
     return character;
 }
@@ -52,7 +52,7 @@ static void parse_property(RegexParser *parser, Ranges *ranges) {
     bool braced = regex_take(parser, "{");
     ptrdiff_t size = braced ? str_find(parser->rest, STR("}")) : parser->rest.size > 0;
     Str name = str_slice(parser->rest, 0, MAX(size, 0));
-    parser->rest = str_slice(parser->rest, MAX(size + braced, 0), parser->rest.size);
+    parser->rest = str_after(parser->rest, MAX(size + braced, 0));
     add_category(parser, ranges, name);
 }
 

@@ -161,7 +161,7 @@ static bool is_allowed(SchemaCompiler *schema, const Demands *demands, const Jso
 
 // `source` is an enum or a const.
 static Json values_of(const Json *source) {
-    return str_is(source->key, "enum") ? *source : (Json){JSON_ARRAY, .items = source, .count = 1};
+    return str_is(source->key, "enum") ? *source : json_of_items(JSON_ARRAY, source, 1);
 }
 
 static Term compile_value(SchemaCompiler *schema, const Demands *demands, const Json *source,

@@ -51,7 +51,7 @@ typedef struct {
 // Ignores NULL and what the list has already.
 void schemas_add(SchemaCompiler *schema, Schemas *schemas, const Json *item);
 void demands_add(SchemaCompiler *schema, Demands *demands, const Json *added);
-// Unlike json_get, it finds a member that is null.
+// As json_member, paid for.
 const Json *schema_member(SchemaCompiler *schema, const Json *object, Str key);
 bool clauses_have(const Schemas *clauses, const char *keyword);
 // The tightest bounds that the two keywords, such as minItems and maxItems, give.

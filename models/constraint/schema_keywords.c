@@ -114,10 +114,7 @@ void schemas_add(SchemaCompiler *schema, Schemas *schemas, const Json *item) {
 
 const Json *schema_member(SchemaCompiler *schema, const Json *object, Str key) {
     if (!json_is(object, JSON_OBJECT) || !compiler_spend(schema->compiler, object->count / 2)) return NULL;
-    JSON_FOR_EACH (member, object) {
-        if (str_equal(member->key, key)) return member;
-    }
-    return NULL;
+    return json_member(object, key);
 }
 
 bool clauses_have(const Schemas *clauses, const char *keyword) {
@@ -194,7 +191,7 @@ static const Json *resolve(SchemaCompiler *schema, Str reference) {
         str_is(reference, "#") || str_starts_with(reference, STR("#/")) ? schema->root : NULL;
     Buffer step = {0};
     for (size_t at = 2; target && at <= reference.size;) {
-        Str rest = str_slice(reference, at, reference.size);
+        Str rest = str_after(reference, at);
         ptrdiff_t slash = str_find(rest, STR("/"));
         if (slash >= 0) rest.size = slash;
         decode_step(rest, &step);

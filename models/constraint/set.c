@@ -27,7 +27,7 @@ bool set_covers(Set set, Range range) {
 }
 
 void ranges_add(Ranges *ranges, Set set) {
-    for (size_t i = 0; i < set.count; i++) ARRAY_PUSH(ranges, set.items[i]);
+    ARRAY_APPEND(ranges, set.items, set.count);
 }
 
 static int by_start(const void *a, const void *b) {

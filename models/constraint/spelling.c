@@ -121,7 +121,7 @@ Term spell_text(Compiler *compiler, Str text, Quoting quoting) {
     ARRAY_PUSH(&parts, quote);
     while (text.size && compiler_spend(compiler, 50)) {
         int32_t character;
-        text = str_slice(text, utf8_decode(text, &character), text.size);
+        text = str_after(text, utf8_decode(text, &character));
         INVARIANT(character >= 0);
         ARRAY_PUSH(&parts, spell_character(compiler, term_range(compiler->characters, character, character),
                                            quoting));

@@ -173,7 +173,7 @@ Term term_set(Terms *terms, Set set) {
     terms->work += WORK_OF_LOOKUP * (int64_t)set.count;
     Term term = map_get(&terms->sets, bytes);
     if (term != MAP_ABSENT) return term;
-    Range *copy = memcpy(ARENA_NEW(&terms->compiled.arena, Range, set.count), set.items, bytes.size);
+    Range *copy = ARENA_COPY(&terms->compiled.arena, set.items, set.count);
     term = append(terms, (TermKey){.kind = KIND_SET});
     term_node(terms, term)->set = (Set){copy, set.count};
     return *map_entry(&terms->sets, (Str){(const char *)copy, bytes.size}) = term;

@@ -54,7 +54,7 @@ static void find_writable(TokenIndex *index) {
 static bool is_plain(const TokenIndex *index, Str text) {
     while (text.size) {
         int32_t character;
-        text = str_slice(text, utf8_decode(text, &character), text.size);
+        text = str_after(text, utf8_decode(text, &character));
         if (!is_plain_character(character)) return false;
         if (!set_covers(token_index_writable(index), (Range){character, character})) return false;
     }

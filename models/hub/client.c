@@ -88,11 +88,9 @@ static int64_t parse_size(const char *text) {
 }
 
 static void keep_header(Request *request, Str line, const char *name, const char **value) {
-    size_t begin = strlen(name), end = line.size;
-    if (end < begin || strncasecmp(line.data, name, begin) != 0) return;
-    while (begin < end && line.data[begin] == ' ') begin++;
-    while (begin < end && strchr(" \r\n", line.data[end - 1])) end--;
-    *value = str_copy(&request->client->arena, str_slice(line, begin, end)).data;
+    size_t size = strlen(name);
+    if (line.size >= size && strncasecmp(line.data, name, size) == 0)
+        *value = str_copy(&request->client->arena, str_trim(str_after(line, size))).data;
 }
 
 static size_t on_header(char *data, size_t size, size_t count, void *context) {

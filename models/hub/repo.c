@@ -84,12 +84,6 @@ static bool read_seconds(const char *variable, long *seconds, Error *error) {
     return true;
 }
 
-static Str trim(Str text) {
-    while (text.size && isspace((unsigned char)text.data[0])) text = str_slice(text, 1, text.size);
-    while (text.size && isspace((unsigned char)text.data[text.size - 1])) text.size--;
-    return text;
-}
-
 static bool read_token(HubRepo *repo, Arena *arena, const char *home, Error *error) {
     const char *source = "HF_TOKEN";
     Str token = str_from(environment_or(source, environment_or("HUGGING_FACE_HUB_TOKEN", "")));
@@ -98,7 +92,7 @@ static bool read_token(HubRepo *repo, Arena *arena, const char *home, Error *err
         Error unreadable; // in a shared HF_HOME it is someone else's
         if (!file_read(arena, source, &token, &unreadable)) return true;
     }
-    token = trim(utf8_skip_mark(token));
+    token = str_trim(utf8_skip_mark(token));
     if (!all_bytes(token, isgraph)) {
         return error_set(error, "%s must hold one token and nothing else; copy it again", source);
     }

@@ -123,7 +123,7 @@ static bool write_bytes(void *context, int64_t offset, Str bytes) {
     while (bytes.size > 0) {
         ssize_t written = pwrite(download->partial, bytes.data, bytes.size, offset);
         if (written < 0) return write_failed(download);
-        bytes = str_slice(bytes, (size_t)written, bytes.size);
+        bytes = str_after(bytes, (size_t)written);
         offset += written;
     }
     set_held(download, MAX(offset, *download->held));

@@ -163,7 +163,7 @@ static Value to_integer(Render *render, const Call *call) {
         Str text = number_text(render, call->self.text);
         if ((base == 2 && str_starts_with(text, STR("0b"))) ||
             (base == 8 && str_starts_with(text, STR("0o"))))
-            text = text_from(text, 2);
+            text = str_after(text, 2);
         char *end;
         errno = 0;
         int64_t integer = strtoll(text.data, &end, (int)base);

@@ -22,7 +22,7 @@ typedef struct {
 // Consumes and returns the next byte if it is one of `choices`; else 0.
 static char take(Str *rest, const char *choices) {
     if (rest->size == 0 || !rest->data[0] || !strchr(choices, rest->data[0])) return 0;
-    *rest = text_from(*rest, 1);
+    *rest = str_after(*rest, 1);
     return rest->data[-1];
 }
 
@@ -37,7 +37,7 @@ static Str take_until(Str *rest, const char *ends) {
     Str taken = {rest->data, 0};
     while (taken.size < rest->size && !(rest->data[taken.size] && strchr(ends, rest->data[taken.size])))
         taken.size++;
-    *rest = text_from(*rest, taken.size);
+    *rest = str_after(*rest, taken.size);
     return taken;
 }
 
@@ -213,7 +213,7 @@ Value value_format_percent(Render *render, Value format, Value arguments) {
 // [[fill]align][sign][#][0][width][separator][.precision][type]
 static Layout read_brace_layout(Render *render, Str rest, bool is_string) {
     Layout layout = {.fill = STR(" "), .precision = -1};
-    Str after_fill = text_from(rest, text_offset(rest, 1));
+    Str after_fill = str_after(rest, text_offset(rest, 1));
     layout.align = take(&after_fill, "<>^=");
     bool has_fill = layout.align != 0;
     if (has_fill) {

@@ -1,8 +1,6 @@
 // Cuts a template into text and the tokens inside its tags, and applies the white space rules.
 #include <ctype.h>
 #include <errno.h>
-#include <stdarg.h>
-#include <stdio.h>
 
 #include "base/numbers.h"
 #include "models/jinja/syntax.h"
@@ -18,10 +16,7 @@ typedef struct {
 
 void parser_fail(Parser *parser, int line, const char *format, ...) {
     char cause[sizeof parser->error->message];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(cause, sizeof cause, format, arguments);
-    va_end(arguments);
+    FORMAT_INTO(cause, format);
     error_set(parser->error, "line %d: %s", line, cause);
     longjmp(parser->failed, 1);
 }

@@ -13,7 +13,7 @@ static bool next_part(Str *rest, Str separator, Str *part) {
     if (!rest->data) return false;
     ptrdiff_t at = str_find(*rest, separator);
     *part = at < 0 ? *rest : str_slice(*rest, 0, (size_t)at);
-    *rest = at < 0 ? (Str){0} : text_from(*rest, (size_t)at + separator.size);
+    *rest = at < 0 ? (Str){0} : str_after(*rest, (size_t)at + separator.size);
     return true;
 }
 

@@ -1,9 +1,6 @@
 // Memory, output and the limits on them.
 #include "models/jinja/render.h"
 
-#include <stdarg.h>
-#include <stdio.h>
-
 #include "base/numbers.h"
 #include "base/utf8.h"
 
@@ -12,10 +9,7 @@ enum { ALLOCATION_OVERHEAD = 48 }; // malloc's and ours, so that many small ones
 
 void render_fail(Render *render, const char *format, ...) {
     Error cause;
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(cause.message, sizeof cause.message, format, arguments);
-    va_end(arguments);
+    FORMAT_INTO(cause.message, format);
     error_set(render->error, "chat template, line %d: %s", render->line, cause.message);
     longjmp(render->failed, 1);
 }

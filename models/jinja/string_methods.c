@@ -56,7 +56,7 @@ static Str find_separator(Render *render, Str text, Value separator, Side side) 
 // Returns what lies on that side of the gap, and leaves the other side in `rest`.
 static Str cut(Str *rest, Str gap, Side side) {
     size_t at = (size_t)(gap.data - rest->data);
-    Str before = str_slice(*rest, 0, at), after = text_from(*rest, at + gap.size);
+    Str before = str_slice(*rest, 0, at), after = str_after(*rest, at + gap.size);
     *rest = side == SIDE_LEFT ? after : before;
     return side == SIDE_LEFT ? before : after;
 }
@@ -84,7 +84,7 @@ static Value split(Render *render, const Call *call) {
 static Value partition(Render *render, const Call *call) {
     Side side = (Side)call->variant;
     Str rest = call->self.text, gap = find_separator(render, rest, call->at[0], side);
-    if (gap.size == 0) gap = side == SIDE_LEFT ? text_from(rest, rest.size) : str_slice(rest, 0, 0);
+    if (gap.size == 0) gap = side == SIDE_LEFT ? str_after(rest, rest.size) : str_slice(rest, 0, 0);
     Value parts = value_new(render, VALUE_TUPLE, 3);
     parts.items[parts.count++] = value_substring(call->self, cut(&rest, gap, side));
     parts.items[parts.count++] = value_substring(call->self, gap);
@@ -104,7 +104,7 @@ Value string_lines(Render *render, Value string, bool keep_ends) {
     for (size_t at = 0; at < text.size;) {
         size_t begin = at, end = at;
         while (at < text.size && !breaks_line(text_next(text, &at))) end = at;
-        if (str_starts_with(text_from(text, end), STR("\r\n"))) at++;
+        if (str_starts_with(str_after(text, end), STR("\r\n"))) at++;
         value_append(render, &lines, value_substring(string, str_slice(text, begin, keep_ends ? at : end)));
     }
     return lines;
@@ -142,7 +142,7 @@ static Value match_affix(Render *render, const Call *call) {
 static Value remove_affix(Render *render, const Call *call) {
     Str text = call->self.text;
     size_t size = has_affix(render, text, call->at[0], call->variant) ? call->at[0].text.size : 0;
-    return value_substring(call->self, call->variant == SIDE_LEFT ? text_from(text, size)
+    return value_substring(call->self, call->variant == SIDE_LEFT ? str_after(text, size)
                                                                   : str_slice(text, 0, text.size - size));
 }
 
@@ -167,7 +167,7 @@ static Value count_matches(Render *render, const Call *call) {
     if (needle.size == 0) return value_integer((int64_t)value_length(render, value_string(rest)) + 1);
     int64_t count = 0;
     for (ptrdiff_t at; (at = value_search(render, rest, needle)) >= 0; count++)
-        rest = text_from(rest, (size_t)at + needle.size);
+        rest = str_after(rest, (size_t)at + needle.size);
     return value_integer(count);
 }
 
@@ -183,7 +183,7 @@ Value string_replace(Render *render, const Call *call) {
         if (at < 0) break;
         render_put(render, str_slice(rest, 0, (size_t)at));
         render_put(render, replacement);
-        rest = text_from(rest, (size_t)at + old.size);
+        rest = str_after(rest, (size_t)at + old.size);
     }
     render_put(render, rest);
     return value_take_like(render, start, call->self);
@@ -244,7 +244,7 @@ Value string_change_case(Render *render, const Call *call) {
         if (becomes_upper(wanted, previous, character)) {
             put_upper(render, character, wanted == CASE_CAPITALIZE || wanted == CASE_TITLE);
         } else {
-            put_lower(render, character, previous, text_from(string.text, at));
+            put_lower(render, character, previous, str_after(string.text, at));
         }
         previous = character;
     }
@@ -312,7 +312,7 @@ static Value fill_with_zeros(Render *render, const Call *call) {
     render_put(render, str_slice(text, 0, sign));
     render_put_repeated(render, STR("0"),
                         padding_for(render, call->self, value_as_integer(render, call->at[0])));
-    render_put(render, text_from(text, sign));
+    render_put(render, str_after(text, sign));
     return value_take_like(render, start, call->self);
 }
 

@@ -5,7 +5,7 @@
 
 int32_t text_next(Str text, size_t *at) {
     int32_t character;
-    *at += utf8_decode(text_from(text, *at), &character);
+    *at += utf8_decode(str_after(text, *at), &character);
     return character < 0 ? UTF8_REPLACEMENT : character;
 }
 
@@ -36,7 +36,7 @@ static size_t skip(Str text, size_t end, size_t limit, int32_t (*step)(Str, size
 }
 
 Str text_strip(Str text, Side side, const Str *characters) {
-    if (side & SIDE_LEFT) text = text_from(text, skip(text, 0, text.size, text_next, characters));
+    if (side & SIDE_LEFT) text = str_after(text, skip(text, 0, text.size, text_next, characters));
     if (side & SIDE_RIGHT) text.size = skip(text, text.size, 0, text_previous, characters);
     return text;
 }

@@ -22,7 +22,3 @@ bool character_is_alphanumeric(int32_t character);
 bool character_is_lower(int32_t character);
 bool character_is_upper(int32_t character);
 bool character_is_printable(int32_t character);
-
-static inline Str text_from(Str text, size_t begin) {
-    return str_slice(text, begin, text.size);
-}

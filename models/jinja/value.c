@@ -85,7 +85,7 @@ Value value_object(Render *render, ValueKind kind, Value contents) {
 }
 
 Value value_take_output(Render *render, size_t start) {
-    Str written = text_from(buffer_str(render->out), start);
+    Str written = str_after(buffer_str(render->out), start);
     char *copy = memcpy(render_allocate(render, written.size, 1), written.data, written.size);
     buffer_truncate(render->out, start);
     return value_string((Str){copy, written.size});

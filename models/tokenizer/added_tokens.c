@@ -175,7 +175,7 @@ static const AddedToken *longest_at(const AddedTokenSearch *search, size_t at) {
 // Both are empty at the text's edge.
 static Str character_after(Str text, size_t at) {
     int32_t code_point;
-    Str rest = str_slice(text, at, text.size);
+    Str rest = str_after(text, at);
     return str_slice(rest, 0, rest.size ? utf8_decode(rest, &code_point) : 0);
 }
 

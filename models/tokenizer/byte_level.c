@@ -39,7 +39,7 @@ void byte_level_read(Str text, Buffer *out) {
     char *end = buffer_extend(out, text.size);
     for (size_t at = 0; at < text.size;) {
         int32_t letter;
-        at += utf8_decode(str_slice(text, at, text.size), &letter);
+        at += utf8_decode(str_after(text, at), &letter);
         int byte = byte_of(letter);
         if (byte < 0) {
             memcpy(out->data + start, text.data, text.size);

@@ -52,7 +52,7 @@ void replacement_apply(Replacement replacement, Str text, Buffer *out) {
     for (ptrdiff_t at; (at = str_find(text, replacement.from)) >= 0;) {
         buffer_append(out, str_slice(text, 0, (size_t)at));
         buffer_append(out, replacement.to);
-        text = str_slice(text, (size_t)at + replacement.from.size, text.size);
+        text = str_after(text, (size_t)at + replacement.from.size);
     }
     buffer_append(out, text);
 }

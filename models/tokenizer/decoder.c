@@ -138,14 +138,14 @@ static void emit(const Decoder *decoder, Detokenizer *stream, Str bytes, Buffer 
     if (!bytes.size) return;
     bool strips = !stream->started && decoder->strips_space && bytes.data[0] == ' ';
     stream->started = true;
-    utf8_append_repaired(out, str_slice(bytes, strips, bytes.size));
+    utf8_append_repaired(out, str_after(bytes, strips));
 }
 
 // The size without a last character that more bytes could complete.
 static size_t finished_size(Str bytes) {
     for (size_t back = 1; back <= MIN(bytes.size, 3); back++) {
         int32_t code_point;
-        utf8_decode(str_slice(bytes, bytes.size - back, bytes.size), &code_point);
+        utf8_decode(str_after(bytes, bytes.size - back), &code_point);
         if (code_point == UTF8_INCOMPLETE) return bytes.size - back;
     }
     return bytes.size;

@@ -41,7 +41,7 @@ static bool read_pair(const Json *entry, Str *left, Str *right) {
         ptrdiff_t space = str_find(both, STR(" "));
         if (space < 0) return false;
         *left = str_slice(both, 0, (size_t)space);
-        *right = str_slice(both, (size_t)space + 1, both.size);
+        *right = str_after(both, (size_t)space + 1);
     }
     return left->size && right->size;
 }

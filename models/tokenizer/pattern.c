@@ -19,7 +19,7 @@ static char peek(const Translation *translation, size_t offset) {
 }
 
 static void skip(Translation *translation, size_t size) {
-    translation->rest = str_slice(translation->rest, size, translation->rest.size);
+    translation->rest = str_after(translation->rest, size);
 }
 
 // `category` is a general category such as "L" or "Lu", or empty for white space.

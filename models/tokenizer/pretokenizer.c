@@ -136,7 +136,7 @@ static void split(const Chain *chain, size_t index, Str text, bool at_start) {
         if (is_match && step->behavior == REMOVED) begin = at;
         previous_is_match = is_match;
     }
-    run_from(chain, index + 1, str_slice(text, begin, text.size), at_start && !begin);
+    run_from(chain, index + 1, str_after(text, begin), at_start && !begin);
 }
 
 static void mark_spaces(Metaspace metaspace, Str text, bool at_start, Buffer *out) {

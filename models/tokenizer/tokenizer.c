@@ -166,17 +166,13 @@ static void encode_text(Encoder *encoder, TextForm form, Str text, bool at_start
     }
 }
 
-static void append_tokens(Tokens *out, const Tokens *tokens) {
-    for (size_t i = 0; i < tokens->count; i++) ARRAY_PUSH(out, tokens->items[i]);
-}
-
 bool tokenizer_encode(const Tokenizer *tokenizer, Str text, bool add_special, Tokens *out, Error *error) {
     if (!utf8_is_valid(text)) return error_set(error, "the text is not valid UTF-8");
     size_t count_before = out->count;
     Encoder encoder = {.tokenizer = tokenizer, .out = out, .matcher = matcher_start(text.size)};
-    if (add_special) append_tokens(out, &tokenizer->before_text);
+    if (add_special) ARRAY_APPEND(out, tokenizer->before_text.items, tokenizer->before_text.count);
     encode_text(&encoder, RAW_TEXT, text, true);
-    if (add_special) append_tokens(out, &tokenizer->after_text);
+    if (add_special) ARRAY_APPEND(out, tokenizer->after_text.items, tokenizer->after_text.count);
     merge_scratch_free(&encoder.scratch);
     buffer_free(&encoder.normalized);
 

@@ -161,7 +161,7 @@ void unicode_compose(Str text, Buffer *out) {
         } else {
             decompose(code_point, &pending);
         }
-        text = str_slice(text, size, text.size);
+        text = str_after(text, size);
     }
     flush(&pending, out);
     free(pending.items);

@@ -82,7 +82,7 @@ static bool spell_as_bytes(const WordModel *model, Str character, Tokens *out) {
 static bool spell(const WordModel *model, Str text, Tokens *out) {
     bool unknown_waits = false;
     for (size_t at = 0, size; at < text.size; at += size) {
-        int32_t id = character_id(model, str_slice(text, at, text.size), &size);
+        int32_t id = character_id(model, str_after(text, at), &size);
         if (id != NO_TOKEN) {
             if (unknown_waits) ARRAY_PUSH(out, model->unknown_id);
             unknown_waits = false;
@@ -117,7 +117,7 @@ static bool encode_part(const WordModel *model, MergeScratch *scratch, Str part,
 static size_t part_size(const WordModel *model, Str word) {
     bool previous_is_known = false;
     for (size_t at = 0, size; at < word.size; at += size) {
-        bool is_known = character_id(model, str_slice(word, at, word.size), &size) != NO_TOKEN;
+        bool is_known = character_id(model, str_after(word, at), &size) != NO_TOKEN;
         if (previous_is_known && is_known &&
             !model->merges.can_join[(uint8_t)word.data[at - 1]][(uint8_t)word.data[at]]) {
             return at;
@@ -137,7 +137,7 @@ bool word_model_encode(const WordModel *model, MergeScratch *scratch, Str word, 
     while (word.size) {
         size_t size = part_size(model, word);
         if (!encode_part(model, scratch, str_slice(word, 0, size), out)) return false;
-        word = str_slice(word, size, word.size);
+        word = str_after(word, size);
     }
     return true;
 }

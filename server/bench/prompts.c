@@ -87,7 +87,7 @@ static bool fit_text(Prompts *prompts, Random *random, Tokens *ids, Buffer *text
 
 bool prompts_write(Prompts *prompts, Random *random, int length, Buffer *out, Error *error) {
     Tokens ids = {0};
-    for (size_t i = 0; i < prompts->prefix.count; i++) ARRAY_PUSH(&ids, prompts->prefix.items[i]);
+    ARRAY_APPEND(&ids, prompts->prefix.items, prompts->prefix.count);
     resize(prompts, random, &ids, ids.count + length);
     bool ok = true;
     if (prompts->as_text) {

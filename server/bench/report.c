@@ -95,7 +95,8 @@ static void write_key(Buffer *out, Str key) {
 
 static void write_text(Buffer *out, const char *key, const char *text) {
     write_key(out, str_from(key));
-    json_write(out, &(Json){text ? JSON_STRING : JSON_NULL, .string = str_from(text ? text : "")});
+    Json value = json_of_text(text);
+    json_write(out, &value);
 }
 
 static void write_count(Buffer *out, const char *key, int64_t count) {

@@ -67,7 +67,7 @@ static void read_line(Trial *trial, Str line, double now) {
     if (str_ends_with(line, STR("\r"))) line.size--;
     if (!str_starts_with(line, STR("data:"))) return;
     size_t start = str_starts_with(line, STR("data: ")) ? strlen("data: ") : strlen("data:");
-    if (start < line.size) read_event(trial, str_slice(line, start, line.size), now);
+    if (start < line.size) read_event(trial, str_after(line, start), now);
 }
 
 bool trial_receive(Trial *trial, Str bytes, double now) {
@@ -76,7 +76,7 @@ bool trial_receive(Trial *trial, Str bytes, double now) {
         buffer_append(&trial->unread, str_slice(bytes, 0, size));
         read_line(trial, buffer_str(&trial->unread), now);
         buffer_truncate(&trial->unread, 0);
-        bytes = str_slice(bytes, size + 1, bytes.size);
+        bytes = str_after(bytes, size + 1);
     }
     buffer_append(&trial->unread, bytes);
     if (trial->unread.size > MAX_LINE_SIZE) fail(trial, STR("a line of the stream is over 16 MiB"));

@@ -45,9 +45,7 @@ static const char *joined(Arena *arena, const char *list, const char *separator)
         Str word = take_word(&list);
         buffer_printf(&text, "%.*s%s", STR_ARGS(word), *list ? separator : "");
     }
-    const char *kept = str_copy(arena, buffer_str(&text)).data;
-    buffer_free(&text);
-    return kept;
+    return buffer_keep(&text, arena).data;
 }
 
 static void print_wrapped(int indent, const char *text) {
@@ -72,7 +70,7 @@ static const char *placeholder(const Flag *flag, Arena *arena) {
     if (flag->kind == FLAG_CHOICE) return str_format(arena, " %s", joined(arena, flag->choices, "|"));
     if (flag->kind != FLAG_SWITCH || !flag->preset) return by_kind[flag->kind];
     Str name = first_word(flag->names);
-    return str_format(arena, ", --no%.*s", STR_ARGS(str_slice(name, 1, name.size)));
+    return str_format(arena, ", --no%.*s", STR_ARGS(str_after(name, 1)));
 }
 
 static void print_flag(const Flag *flag, Arena *arena) {

@@ -96,11 +96,7 @@ bool flag_store(const Flag *flag, const char *text, Arena *arena, void *field, E
 static const Json *with_member(Arena *arena, const Json *object, const char *path, Json value) {
     Str key = str_copy(arena, (Str){path, strcspn(path, ".")});
     if (path[key.size]) value = *with_member(arena, json_get(object, key.data), path + key.size + 1, value);
-    Json *member = ARENA_NEW(arena, Json, 1), *changes = ARENA_NEW(arena, Json, 1);
-    *member = value;
-    member->key = key;
-    *changes = (Json){JSON_OBJECT, .items = member, .count = 1};
-    return json_is(object, JSON_OBJECT) ? json_merge(arena, object, changes) : changes;
+    return json_with(arena, json_is(object, JSON_OBJECT) ? object : NULL, key.data, value);
 }
 
 bool flag_store_member(const char *path, const char *text, Arena *arena, const Json **object, Error *error) {
@@ -112,8 +108,7 @@ bool flag_store_member(const char *path, const char *text, Arena *arena, const J
     if (!utf8_is_valid(str_from(path)) || !utf8_is_valid(str_from(text)))
         return error_set(error, "it is not UTF-8");
     const Json *parsed = json_parse(arena, str_from(text), error);
-    *object =
-        with_member(arena, *object, path, parsed ? *parsed : (Json){JSON_STRING, .string = str_from(text)});
+    *object = with_member(arena, *object, path, parsed ? *parsed : json_of_text(text));
     return true;
 }
 

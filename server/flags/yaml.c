@@ -78,9 +78,7 @@ static bool read_collection(Reader *reader, int depth, bool typed, Json *value) 
         ok = read_item(reader, keyed, depth + 1, typed || (keyed && depth > 0), &item) && advance(reader);
         ARRAY_PUSH(&items, item);
     }
-    Json *kept = ARENA_NEW(reader->arena, Json, items.count);
-    for (size_t i = 0; i < items.count; i++) kept[i] = items.items[i];
-    *value = (Json){keyed ? JSON_OBJECT : JSON_ARRAY, .items = kept, .count = items.count};
+    *value = json_keep_items(reader->arena, keyed ? JSON_OBJECT : JSON_ARRAY, items.items, items.count);
     free(items.items);
     return ok;
 }

@@ -241,7 +241,7 @@ static void answer_requests(HttpConnection *connection) {
     for (int i = 0; i < REQUESTS_PER_TURN; i++) {
         if (connection->phase != READING || taken == input.size || connection->unsent.size >= BACKLOG_PAUSE)
             break;
-        taken += read_request(connection, str_slice(input, taken, input.size));
+        taken += read_request(connection, str_after(input, taken));
         if (request->complete) {
             connection->phase = ANSWERING;
             connection->server->handler(connection->server->context, connection, request);

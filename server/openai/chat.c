@@ -10,16 +10,6 @@ typedef struct {
     ToolStyle tool_style;
 } Habits;
 
-static Json string_value(Str text) {
-    return (Json){.type = JSON_STRING, .string = text};
-}
-
-// A copy of the object in which `key` has this value.
-static const Json *with_member(Arena *arena, const Json *object, const char *key, Json value) {
-    value.key = str_from(key);
-    return json_merge(arena, object, &(Json){.type = JSON_OBJECT, .items = &value, .count = 1});
-}
-
 static Str part_text(const Fields *message, const Json *part) {
     if (part->type == JSON_STRING) return part->string;
     Fields fields = field_item(message, "content", part);
@@ -39,9 +29,7 @@ static Str content_text(const Fields *message) {
         if (part != parts->items) buffer_append_char(&joined, '\n');
         buffer_append(&joined, part_text(message, part));
     }
-    Str text = str_copy(message->arena, buffer_str(&joined));
-    buffer_free(&joined);
-    return text;
+    return buffer_keep(&joined, message->arena);
 }
 
 // OpenAI's arguments are JSON text; most templates want the value. Text that is no JSON is kept, since a
@@ -53,9 +41,9 @@ static Json clean_arguments(const Fields *function, const ToolStyle *style) {
     if (!text.size || str_is(text, "null")) text = STR("{}");
     Error ignored;
     const Json *parsed = style->wants_arguments_text ? NULL : json_parse(function->arena, text, &ignored);
-    Json arguments = parsed ? *parsed : string_value(text);
+    Json arguments = parsed ? *parsed : json_of_string(text);
     if (arguments.type == JSON_OBJECT || !style->wants_arguments_object) return arguments;
-    return *with_member(function->arena, &(Json){.type = JSON_OBJECT}, "arguments", arguments);
+    return *json_with(function->arena, NULL, "arguments", arguments);
 }
 
 // Mistral's templates take only ids of one size. They get an id's last letters and digits, after zeros.
@@ -66,7 +54,7 @@ static const Json *with_fitting_id(Arena *arena, const Json *object, const char 
     char *fitting = memset(ARENA_NEW(arena, char, SHORT_ID_SIZE + 1), '0', SHORT_ID_SIZE);
     for (size_t from = id.size, to = SHORT_ID_SIZE; from && to; from--)
         if (isalnum((unsigned char)id.data[from - 1])) fitting[--to] = id.data[from - 1];
-    return with_member(arena, object, key, string_value((Str){fitting, SHORT_ID_SIZE}));
+    return json_with(arena, object, key, json_of_string((Str){fitting, SHORT_ID_SIZE}));
 }
 
 static Json clean_tool_call(const Fields *call, const ToolStyle *style) {
@@ -74,9 +62,9 @@ static Json clean_tool_call(const Fields *call, const ToolStyle *style) {
     Fields function = field_object(call, "function");
     field_required(&function, "name", JSON_STRING);
     const Json *cleaned =
-        with_member(call->arena, function.object, "arguments", clean_arguments(&function, style));
-    return *with_member(call->arena, with_fitting_id(call->arena, call->object, "id", style), "function",
-                        *cleaned);
+        json_with(call->arena, function.object, "arguments", clean_arguments(&function, style));
+    return *json_with(call->arena, with_fitting_id(call->arena, call->object, "id", style), "function",
+                      *cleaned);
 }
 
 static Json clean_tool_calls(const Fields *message, const Json *calls, const Habits *habits) {
@@ -85,7 +73,7 @@ static Json clean_tool_calls(const Fields *message, const Json *calls, const Hab
         Fields call = field_item(message, "tool_calls", &calls->items[i]);
         cleaned[i] = clean_tool_call(&call, &habits->tool_style);
     }
-    return (Json){.type = JSON_ARRAY, .items = cleaned, .count = calls->count};
+    return json_of_items(JSON_ARRAY, cleaned, calls->count);
 }
 
 // Templates ask whether a message has a key, so the keys that clients send empty must go.
@@ -105,19 +93,19 @@ static Json clean_message(const Fields *message, const Habits *habits) {
     const Json *cleaned = without_empty_members(arena, message->object);
     cleaned = with_fitting_id(arena, cleaned, "tool_call_id", &habits->tool_style);
     if (str_is(role, "developer") && !habits->knows_developer)
-        cleaned = with_member(arena, cleaned, "role", string_value(STR("system")));
+        cleaned = json_with(arena, cleaned, "role", json_of_string(STR("system")));
     if (!json_is(json_get(cleaned, "content"), JSON_STRING))
-        cleaned = with_member(arena, cleaned, "content", string_value(content_text(message)));
+        cleaned = json_with(arena, cleaned, "content", json_of_string(content_text(message)));
 
     const Json *calls = field_of_type(message, "tool_calls", JSON_ARRAY);
     if (json_count(calls))
-        cleaned = with_member(arena, cleaned, "tool_calls", clean_tool_calls(message, calls, habits));
+        cleaned = json_with(arena, cleaned, "tool_calls", clean_tool_calls(message, calls, habits));
 
     const Json *reasoning = field_of_type(message, "reasoning", JSON_STRING);
     if (!reasoning) reasoning = field_of_type(message, "reasoning_content", JSON_STRING);
     if (reasoning) {
-        cleaned = with_member(arena, cleaned, "reasoning", *reasoning);
-        cleaned = with_member(arena, cleaned, "reasoning_content", *reasoning);
+        cleaned = json_with(arena, cleaned, "reasoning", *reasoning);
+        cleaned = json_with(arena, cleaned, "reasoning_content", *reasoning);
     }
     return *cleaned;
 }
@@ -131,7 +119,7 @@ static Json read_messages(const Fields *body, const Habits *habits) {
         Fields message = field_item(body, "messages", &messages->items[i]);
         cleaned[i] = clean_message(&message, habits);
     }
-    return (Json){.type = JSON_ARRAY, .items = cleaned, .count = count};
+    return json_of_items(JSON_ARRAY, cleaned, count);
 }
 
 static const Json *read_tools(const Fields *body) {
@@ -146,12 +134,12 @@ static const Json *read_variables(const Service *service, const Fields *body) {
     Arena *arena = body->arena;
     const Json *variables = service->options->template_variables;
     const Json *documents = field_of_type(body, "documents", JSON_ARRAY);
-    if (documents) variables = with_member(arena, variables, "documents", *documents);
+    if (documents) variables = json_with(arena, variables, "documents", *documents);
     const Json *effort = field_of_type(body, "reasoning_effort", JSON_STRING);
     if (effort) {
-        Json thinks = {.type = JSON_BOOL, .boolean = !str_is(effort->string, "none")};
-        variables = with_member(arena, variables, "reasoning_effort", *effort);
-        variables = with_member(arena, variables, "enable_thinking", thinks);
+        variables = json_with(arena, variables, "reasoning_effort", *effort);
+        variables =
+            json_with(arena, variables, "enable_thinking", json_of_bool(!str_is(effort->string, "none")));
     }
     return json_merge(arena, variables, field_of_type(body, "chat_template_kwargs", JSON_OBJECT));
 }

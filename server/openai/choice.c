@@ -1,20 +1,14 @@
 #include "server/openai/choice.h"
 
 #include "base/numbers.h"
-
-// Counts a character at its first byte, so the text may be cut anywhere.
-static size_t count_characters(Str text) {
-    size_t count = 0;
-    for (size_t i = 0; i < text.size; i++) count += (text.data[i] & 0xc0) != 0x80;
-    return count;
-}
+#include "base/utf8.h"
 
 static void score_prompt_token(Choice *choice, int32_t token, const Score *score) {
     logprobs_add(&choice->logprobs, token, score, choice->echo_characters);
     const Tokenizer *tokenizer = choice->detokenizer.tokenizer;
     if (!tokenizer) return;
     Str piece = tokenizer_piece(tokenizer, token), echo = choice->prompt->echo;
-    Str rest = str_slice(echo, choice->echo_scored, echo.size);
+    Str rest = str_after(echo, choice->echo_scored);
     // The echo lacks what the tokenizer added: a BOS, or a space before the first word.
     if (!str_starts_with(rest, piece)) {
         if (tokenizer_is_special(tokenizer, token)) return;
@@ -22,7 +16,7 @@ static void score_prompt_token(Choice *choice, int32_t token, const Score *score
     }
     rest.size = MIN(rest.size, piece.size);
     choice->echo_scored += rest.size;
-    choice->echo_characters += count_characters(rest);
+    choice->echo_characters += utf8_length(rest);
 }
 
 void choice_init(Choice *choice, const Service *service, const Request *request, int index) {
@@ -34,7 +28,7 @@ void choice_init(Choice *choice, const Service *service, const Request *request,
         .logprobs = {.request = request, .labels = service->token_labels},
         .detokenizer = {service->tokenizer, .started = true},
         .stop_matches = NEW(int, request->stop_strings.count),
-        .characters = count_characters(prompt->echo),
+        .characters = utf8_length(prompt->echo),
     };
     if (request->parsing.thinking || request->parsing.format)
         choice->parser = parser_new(&request->parsing, &choice->message);
@@ -60,8 +54,7 @@ static void add_token(Choice *choice, const EngineEvent *event) {
 
     bool stops = event->finish == FINISH_STOP;
     for (int i = 0; stops && i < request->own_stop_token_count; i++) {
-        if (request->stop_tokens[i] == event->token)
-            choice->stop_reason = (Json){.type = JSON_INTEGER, .integer = event->token};
+        if (request->stop_tokens[i] == event->token) choice->stop_reason = json_of_integer(event->token);
     }
     if (choice->detokenizer.tokenizer && (!stops || request->include_stop)) add_text_of(choice, event->token);
 }
@@ -76,7 +69,7 @@ static void watch_for_stop_strings(Choice *choice, Str added) {
     size_t unwanted = search.tail - (request->include_stop ? search.found->text.size : 0);
     buffer_truncate(&choice->text, choice->text.size - unwanted);
     choice->finish = FINISH_STOP;
-    choice->stop_reason = (Json){.type = JSON_STRING, .string = search.found->text};
+    choice->stop_reason = json_of_string(search.found->text);
 }
 
 static void add_to_message(Choice *choice) {
@@ -109,7 +102,7 @@ void choice_advance(Choice *choice, const EngineEvent *event) {
         detokenizer_finish(&choice->detokenizer, &choice->text);
 
     Str added = str_slice(buffer_str(&choice->text), old_size, choice->text.size);
-    if (choice->request->top_logprobs >= 0) choice->characters += count_characters(added);
+    if (choice->request->top_logprobs >= 0) choice->characters += utf8_length(added);
     if (choice->token_count > choice->request->min_tokens) watch_for_stop_strings(choice, added);
     if (choice->finish) choice->held = 0;
     if (choice->request->chat) add_to_message(choice);

@@ -2,7 +2,6 @@
 
 #include <limits.h>
 #include <math.h>
-#include <stdarg.h>
 #include <strings.h>
 
 enum { LONGEST_QUOTED_NUMBER = 64 };
@@ -19,10 +18,7 @@ const char *field_path(const Fields *fields, const char *name) {
 bool field_refuse(const Fields *fields, const char *name, const char *complaint, ...) {
     if (fields->refusal->status) return false;
     Error text;
-    va_list arguments;
-    va_start(arguments, complaint);
-    vsnprintf(text.message, sizeof text.message, complaint, arguments);
-    va_end(arguments);
+    FORMAT_INTO(text.message, complaint);
     const char *path = field_path(fields, name);
     return refuse(fields->refusal, 400, path, "%s %s.", path, text.message);
 }

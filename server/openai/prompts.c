@@ -40,9 +40,7 @@ Str prompt_decode(const Service *service, Arena *arena, const int32_t *ids, size
     Buffer decoded = {0};
     for (size_t i = 0; i < count; i++) detokenizer_push(&detokenizer, ids[i], &decoded);
     detokenizer_finish(&detokenizer, &decoded);
-    Str text = str_copy(arena, buffer_str(&decoded));
-    buffer_free(&decoded);
-    return text;
+    return buffer_keep(&decoded, arena);
 }
 
 // Tries growing beginnings of a very long text, so that refusing it takes time in line with the context

@@ -1,7 +1,5 @@
 #include "server/openai/refusal.h"
 
-#include <stdarg.h>
-
 #include "base/json.h"
 
 bool refuse(Refusal *refusal, int status, const char *field, const char *format, ...) {
@@ -9,10 +7,7 @@ bool refuse(Refusal *refusal, int status, const char *field, const char *format,
     refusal->status = status;
     snprintf(refusal->field, sizeof refusal->field, "%s", field ? field : "");
     char message[sizeof refusal->error.message];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(message, sizeof message, format, arguments);
-    va_end(arguments);
+    FORMAT_INTO(message, format);
     return error_set(&refusal->error, "%s", message);
 }
 
@@ -28,8 +23,8 @@ void refusal_write(const Refusal *refusal, Buffer *out) {
     buffer_append(out, STR("{\"error\":{\"message\":"));
     json_write_string(out, str_from(refusal->error.message));
     buffer_printf(out, ",\"type\":\"%s\",\"param\":", error_type(refusal->status));
-    json_write(out,
-               refusal->field[0] ? &(Json){.type = JSON_STRING, .string = str_from(refusal->field)} : NULL);
+    Json field = json_of_text(*refusal->field ? refusal->field : NULL);
+    json_write(out, &field);
     buffer_printf(out, ",\"code\":%d}}", refusal->status);
 }
 

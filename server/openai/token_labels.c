@@ -35,8 +35,7 @@ static TokenLabel make_label(TokenLabels *labels, int32_t token, bool by_id) {
     for (size_t i = 0; i < piece.size; i++)
         buffer_printf(&text, i ? ",%d" : "%d", (unsigned char)piece.data[i]);
     buffer_append(&text, STR("],\"logprob\":"));
-    Str entry = str_copy(&labels->texts, buffer_str(&text));
-    buffer_free(&text);
+    Str entry = buffer_keep(&text, &labels->texts);
     return (TokenLabel){str_slice(entry, name_begin, name_end), entry};
 }
 

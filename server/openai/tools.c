@@ -30,7 +30,7 @@ static Json read_functions(const Fields *body) {
         const Json *function = read_function(&tool).object;
         if (function) functions[count++] = *function;
     }
-    return (Json){.type = JSON_ARRAY, .items = functions, .count = count};
+    return json_of_items(JSON_ARRAY, functions, count);
 }
 
 // Narrows the functions to those that may be called.
@@ -45,7 +45,7 @@ static void read_choice(const Fields *body, Json *functions, Request *request) {
     if (choice->type == JSON_OBJECT) {
         Fields fields = field_object(body, "tool_choice"), function = read_function(&fields);
         Str name = field_string(&function, "name");
-        *functions = (Json){.type = JSON_ARRAY, .items = function_named(functions, name), .count = 1};
+        *functions = json_of_items(JSON_ARRAY, function_named(functions, name), 1);
         if (!functions->items)
             field_refuse(&function, "name", "is '%.80s', which is not in tools", name.data);
         request->parsing.one_call = true;

@@ -16,7 +16,7 @@ static void read_before_arguments(Parser *parser, Symbol symbol) {
 }
 
 static void take_name(Parser *parser) {
-    buffer_append(&parser->name, without_spaces_around(buffer_str(&parser->word)));
+    buffer_append(&parser->name, str_trim(buffer_str(&parser->word)));
     parser->state = read_before_arguments;
 }
 

@@ -99,7 +99,7 @@ static void read_value(Parser *parser, Symbol symbol) {
         hold(parser, symbol);
         buffer_append(&parser->word, symbol.text);
         scan_symbol(scan, symbol);
-    } else if (is_sound && take_value(parser, without_spaces_around(buffer_str(&parser->word)))) {
+    } else if (is_sound && take_value(parser, str_trim(buffer_str(&parser->word)))) {
         buffer_truncate(&parser->word, 0);
         pass_on(parser, read_after_value, symbol);
     } else {

@@ -90,8 +90,6 @@ static inline void pass_on(Parser *parser, State *state, Symbol symbol) {
     state(parser, symbol);
 }
 
-Str without_spaces_around(Str text);
-
 // states.c: outside calls.
 State read_opening, read_text, read_nothing;
 void finish_text(Parser *parser);

@@ -17,7 +17,6 @@ static const Name reasoning_names[] = {
     {NULL, REASONING_NONE},
 };
 
-// Each format's first name is vLLM's.
 static const Name tool_names[] = {
     {"hermes", TOOLS_HERMES},
     {"qwen", TOOLS_HERMES},
@@ -55,10 +54,4 @@ bool tool_format_named(const char *name, ToolFormat *format, Error *error) {
     const Name *found = find(tool_names, name, error);
     if (found) *format = (ToolFormat)found->format;
     return found;
-}
-
-const char *tool_format_name(ToolFormat format) {
-    for (const Name *entry = tool_names; entry->name; entry++)
-        if (entry->format == (int)format) return entry->name;
-    return "none";
 }

@@ -18,5 +18,3 @@ typedef enum {
 // A NULL or empty name is the NONE format. The error lists the known names, but not the flag's.
 bool reasoning_format_named(const char *name, ReasoningFormat *format, Error *error);
 bool tool_format_named(const char *name, ToolFormat *format, Error *error);
-// vLLM's name, or "none".
-const char *tool_format_name(ToolFormat format);

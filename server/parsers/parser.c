@@ -49,7 +49,7 @@ static void read_symbols(Parser *parser, bool more_may_follow) {
     Str text = buffer_str(&parser->unread);
     size_t read = 0;
     while (read < text.size) {
-        Symbol symbol = first_symbol(parser->settings, str_slice(text, read, text.size), more_may_follow);
+        Symbol symbol = first_symbol(parser->settings, str_after(text, read), more_may_follow);
         if (!symbol.text.size) break;
         parser->state(parser, symbol);
         read += symbol.text.size;
@@ -104,19 +104,12 @@ void message_free(Message *message) {
     free(message->calls.items);
 }
 
-Str without_spaces_around(Str text) {
-    size_t begin = 0, end = text.size;
-    while (begin < end && is_space(text.data[begin])) begin++;
-    while (begin < end && is_space(text.data[end - 1])) end--;
-    return str_slice(text, begin, end);
-}
-
 // Only the prompt's end counts: a tag anywhere before it may be a user's text.
 Thinking thinking_after(Str prompt, Str begun) {
-    Str end = without_spaces_around(prompt);
+    Str end = str_trim(prompt);
     if (str_ends_with(end, STR(THINK_OPEN))) return THINKING_OPEN;
     if (str_ends_with(end, STR(THINK_CLOSE))) return THINKING_OVER;
-    begun = without_spaces_around(begun);
+    begun = str_trim(begun);
     if (!begun.size) return THINKING_POSSIBLE;
     bool is_open = str_starts_with(begun, STR(THINK_OPEN)) && str_find(begun, STR(THINK_CLOSE)) < 0;
     return is_open ? THINKING_OPEN : THINKING_OVER;

@@ -22,8 +22,7 @@ static const Layout layouts[] = {
 };
 
 Shape shape_of(Arena *arena, ShapeKind kind, const Shape *parts, size_t count) {
-    Shape *copies = memcpy(ARENA_NEW(arena, Shape, count), parts, count * sizeof *parts);
-    return (Shape){kind, .parts = copies, .count = count};
+    return (Shape){kind, .parts = ARENA_COPY(arena, parts, count), .count = count};
 }
 
 static Shape markup(const char *text) {
@@ -34,16 +33,13 @@ static Shape name_shape(Arena *arena, const Layout *layout, Str name) {
     if (!layout->quotes_name) return (Shape){SHAPE_TEXT, .text = name};
     Buffer quoted = {0};
     json_write_string(&quoted, name);
-    Shape shape = {SHAPE_TEXT, .text = str_copy(arena, buffer_str(&quoted))};
-    buffer_free(&quoted);
-    return shape;
+    return (Shape){SHAPE_TEXT, .text = buffer_keep(&quoted, arena)};
 }
 
 static Shape arguments_shape(Arena *arena, const Json *schema) {
-    static const Json type = {JSON_STRING, {"type", 4}, .string = {"object", 6}};
     if (!json_count(schema)) return (Shape){SHAPE_TEXT, .text = STR("{}")};
     if (!json_get(schema, "$ref"))
-        schema = json_merge(arena, &(Json){JSON_OBJECT, .items = &type, .count = 1}, schema);
+        schema = json_merge(arena, json_with(arena, NULL, "type", json_of_text("object")), schema);
     return (Shape){SHAPE_JSON_SCHEMA, .schema = schema};
 }
 

@@ -8,7 +8,7 @@ static void release(Parser *parser, Buffer *to) {
 }
 
 static void release_content(Parser *parser) {
-    if (!without_spaces_around(buffer_str(&parser->held)).size && parser->after_call) return;
+    if (!str_trim(buffer_str(&parser->held)).size && parser->after_call) return;
     size_t skipped = 0;
     while (parser->after_call && !parser->has_content && is_space(parser->held.data[skipped])) skipped++;
     buffer_consume(&parser->held, skipped);

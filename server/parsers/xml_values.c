@@ -23,19 +23,12 @@ static unsigned type_named(const Json *name) {
     return 0;
 }
 
-static const Json *member_named(const Json *object, Str key) {
-    JSON_FOR_EACH (member, object) {
-        if (str_equal(member->key, key)) return member;
-    }
-    return NULL;
-}
-
 // What a pointer like "#/$defs/Name" leads to, or NULL.
 static const Json *follow(const Json *root, Str pointer) {
     if (!str_starts_with(pointer, STR("#"))) return NULL;
     for (size_t begin = 2, end; root && begin < pointer.size; begin = end + 1) {
         for (end = begin; end < pointer.size && pointer.data[end] != '/';) end++;
-        root = member_named(root, str_slice(pointer, begin, end));
+        root = json_member(root, str_slice(pointer, begin, end));
     }
     return root;
 }
@@ -56,7 +49,7 @@ static unsigned types_of(const Json *root, const Json *schema, int *visits_left)
 }
 
 unsigned parameter_types(const Json *schema, Str name) {
-    const Json *property = member_named(json_get(schema, "properties"), name);
+    const Json *property = json_member(json_get(schema, "properties"), name);
     if (!property) property = json_get(schema, "additionalProperties");
     if (!json_is(property, JSON_OBJECT)) return ONLY_STRING;
     int visits_left = MAX_SCHEMAS_VISITED;
@@ -97,16 +90,14 @@ static size_t respell_first(Buffer *out, Str text) {
 // The chat template shows the model earlier values as Python prints them. JSON stays as it is.
 static Str in_json_spelling(Arena *arena, Str text) {
     Buffer json = {0};
-    while (text.size) text = str_slice(text, respell_first(&json, text), text.size);
-    text = str_copy(arena, buffer_str(&json));
-    buffer_free(&json);
-    return text;
+    while (text.size) text = str_after(text, respell_first(&json, text));
+    return buffer_keep(&json, arena);
 }
 
 void write_typed_value(Buffer *out, Str text, unsigned types) {
     Arena arena = {0};
     Error ignored;
-    Str spelled = in_json_spelling(&arena, without_spaces_around(text));
+    Str spelled = in_json_spelling(&arena, str_trim(text));
     const Json *value = json_parse(&arena, spelled, &ignored);
     // Where a string is allowed, "none" is more likely that word than Python's None.
     bool is_word = (types & ONLY_STRING) && str_is(text, "none");

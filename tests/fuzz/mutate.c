@@ -94,5 +94,5 @@ void fuzz_mutate(Random *random, Str input, Str donor, Buffer *out) {
         buffer_append(out, change.new);
         if (change.adds_item) buffer_append_char(out, ',');
     }
-    buffer_append(out, str_slice(input, begin + change.old.size, input.size));
+    buffer_append(out, str_after(input, begin + change.old.size));
 }

@@ -21,7 +21,7 @@ static void run(Arena *arena, Str input) {
         size_t size = out.size;
         INVARIANT(utf8_is_valid(buffer_str(&out)) && jinja_render(jinja, values, 0, &out, &error));
         Str both = buffer_str(&out);
-        INVARIANT(str_equal(str_slice(both, 0, size), str_slice(both, size, both.size)));
+        INVARIANT(str_equal(str_slice(both, 0, size), str_after(both, size)));
     } else {
         INVARIANT(out.size == 0);
         fuzz_check_error(&error);

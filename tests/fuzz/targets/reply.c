@@ -13,7 +13,7 @@ static Message parse(const ParserSettings *settings, Str text, bool cut_off, Ran
         while (size < text.size && (text.data[size] & 0xc0) == 0x80) size++;
         if (size > text.size) size = text.size;
         parser_push(parser, str_slice(text, 0, size));
-        text = str_slice(text, size, text.size);
+        text = str_after(text, size);
     }
     parser_finish(parser, cut_off);
     parser_free(parser);
