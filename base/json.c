@@ -5,6 +5,7 @@
 #include <math.h>
 #include <stdio.h>
 
+#include "base/json_values.h"
 #include "base/map.h"
 #include "base/utf8.h"
 

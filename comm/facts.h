@@ -21,9 +21,8 @@ enum { IOMMU_OFF, IOMMU_PASSTHROUGH, IOMMU_TRANSLATING };
 // Nearest first, under the names that `nvidia-smi topo -m` prints.
 enum { TOPOLOGY_PIX, TOPOLOGY_PXB, TOPOLOGY_PHB, TOPOLOGY_NODE, TOPOLOGY_SYS };
 enum { TRIAL_PASSED, TRIAL_HUNG, TRIAL_CRASHED, TRIAL_WRONG_SUMS, TRIAL_SETUP_FAILED };
-// What the values of those five enums are called, in JSON and in reports. Each list ends in NULL.
-extern const char *const VIRTUALIZATION_NAMES[],
-    *const FABRIC_NAMES[], *const IOMMU_NAMES[], *const TOPOLOGY_NAMES[], *const TRIAL_NAMES[];
+// What the values of the last four enums are called, in JSON and in reports. Each list ends in NULL.
+extern const char *const FABRIC_NAMES[], *const IOMMU_NAMES[], *const TOPOLOGY_NAMES[], *const TRIAL_NAMES[];
 
 enum { CUDA_NOT_INITIALIZED = 3, CUDA_STUB_LIBRARY = 34, CUDA_NO_DEVICE = 100, CUDA_SYSTEM_NOT_READY = 802 };
 

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/environment.h"
 #include "base/log.h"
 #include "base/numbers.h"
 #include "engine/runner.h"
@@ -44,7 +45,7 @@ static bool read_trial_timeout(Launch *launch, Error *error) {
     Layout layout = launch->assignment.options.layout;
     bool is_slow = (layout.stages > 1 && layout.tensor_size > 1) || launch->facts->nodes > 1;
     launch->trial_seconds = (6 + 2 * ranks_in_all(layout)) * (is_slow ? 2 : 1);
-    return read_timeout("LOCKSTEP_TRIAL_TIMEOUT", &launch->trial_seconds, error);
+    return environment_seconds("LOCKSTEP_TRIAL_TIMEOUT", &launch->trial_seconds, error);
 }
 
 static void gather_once(Launch *launch) {
@@ -230,15 +231,10 @@ static Supervisor *start_on_best_path(Launch *launch, Error *error) {
     }
 }
 
-// A GPU that cannot be used is refused, so the CPU is only for machines that have none.
-static DeviceKind find_device(Launch *launch) {
-    if (gpus_are_hidden()) return DEVICE_CPU;
-    return machine_has_gpu() || !choose(launch)->no_gpu ? DEVICE_CUDA : DEVICE_CPU;
-}
-
 static Supervisor *start(Launch *launch, Error *error) {
     EngineOptions *options = &launch->assignment.options;
-    if (options->device.kind == DEVICE_AUTO) options->device.kind = find_device(launch);
+    if (options->device.kind == DEVICE_AUTO)
+        options->device.kind = site_find_device(launch->facts, &launch->gathered);
     if (options->device.kind == DEVICE_CPU) return start_on_cpu(launch, error);
     bool simple = launch->facts->ranks == 1 && facts_gpu_of_rank(launch->facts, 0) == 0 && !launch->gathered;
     return simple ? start_on_first_gpu(launch, error) : start_on_best_path(launch, error);
@@ -350,14 +346,6 @@ bool launch_is_hopeless(const Launch *launch, Error *error) {
 }
 
 // Without a model.
-
-DeviceKind launch_survey(MachineFacts *facts, DeviceKind wished) {
-    Launch launch = {.facts = facts};
-    DeviceKind kind = wished == DEVICE_AUTO ? find_device(&launch) : wished;
-    if (kind == DEVICE_CUDA) gather_once(&launch);
-    arena_free(&launch.arena);
-    return kind;
-}
 
 static const PathSettings *find_untested_path(Launch *launch) {
     const PathChoice *choice = choose(launch);

@@ -23,8 +23,6 @@ Supervisor *launch_again(Launch *launch, Error *error);
 // Whether one of the engine's nodes is gone, which no start can mend. If so, says which.
 bool launch_is_hopeless(const Launch *launch, Error *error);
 
-// Settles DEVICE_AUTO, and gathers the facts if the ranks are to have GPUs.
-DeviceKind launch_survey(MachineFacts *facts, DeviceKind wished);
 // Runs the self-test of every path that could be chosen, with no model, and records them in the facts.
 // False if they could not be run at all. The site may be NULL.
 bool launch_self_tests(MachineFacts *facts, const Site *site, CommWishes wishes, Error *error);

@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include "comm/faults.h"
-#include "engine/launch.h"
 #include "engine/nodes/follower.h"
 
 // Ranks open each other's memory through /proc, which takes one kernel, one view of its processes, and one
@@ -32,6 +31,20 @@ static int identify_cores(int node_rank) {
     return first;
 }
 
+// A GPU that cannot be used is refused, so the CPU is only for machines that have none.
+DeviceKind site_find_device(MachineFacts *facts, bool *gathered) {
+    if (gpus_are_hidden()) return DEVICE_CPU;
+    if (machine_has_gpu()) return DEVICE_CUDA;
+    facts_gather(facts);
+    *gathered = true;
+    Arena arena = {0};
+    PathChoice *choice = ARENA_NEW(&arena, PathChoice, 1);
+    choose_paths(&arena, facts, (CommWishes){0}, choice);
+    DeviceKind kind = choice->no_gpu ? DEVICE_CPU : DEVICE_CUDA;
+    arena_free(&arena);
+    return kind;
+}
+
 static bool describe_node(const EngineOptions *options, const NodeOptions *nodes, NodeFacts *node,
                           Error *error) {
     char host[64] = "";
@@ -43,7 +56,10 @@ static bool describe_node(const EngineOptions *options, const NodeOptions *nodes
     node->facts.nodes = nodes->count;
     if (!facts_set_ranks(&node->facts, ranks_in_all(options->layout) / nodes->count, options->devices, error))
         return false;
-    node->device = launch_survey(&node->facts, options->device.kind);
+    bool gathered = false;
+    node->device = options->device.kind;
+    if (node->device == DEVICE_AUTO) node->device = site_find_device(&node->facts, &gathered);
+    if (node->device == DEVICE_CUDA && !gathered) facts_gather(&node->facts);
     return true;
 }
 

@@ -9,6 +9,9 @@ typedef struct {
     Cluster *cluster; // NULL with one node
 } Site;
 
+// Settles DEVICE_AUTO. If that takes the facts, it gathers them and sets `gathered`.
+DeviceKind site_find_device(MachineFacts *facts, bool *gathered);
+
 // For the first node: gathers its facts, waits for the others' and places the ranks. NULL on error.
 Site *site_open(const EngineOptions *options, const NodeOptions *nodes, Error *error);
 // Once no worker is left. `cause` is as for cluster_close. Accepts NULL.

@@ -5,7 +5,6 @@
 #include <sys/wait.h>
 
 #include "base/clock.h"
-#include "base/environment.h"
 #include "base/log.h"
 #include "comm/transport.h"
 #include "engine/process.h"
@@ -193,15 +192,6 @@ static WaitResult wait_for_all(Supervisor *supervisor, Wait wait, Error *error) 
 }
 
 // Starting.
-
-bool read_timeout(const char *variable, double *seconds, Error *error) {
-    const char *text = environment_or(variable, NULL);
-    if (!text) return true;
-    char *end;
-    *seconds = strtod(text, &end);
-    if (*end == '\0' && *seconds > 0) return true;
-    return error_set(error, "%s is \"%s\"; set it to a number of seconds above 0", variable, text);
-}
 
 static bool add_worker(Supervisor *supervisor, const Assignment *assignment, Error *error) {
     Worker *worker = &supervisor->workers[supervisor->count++];

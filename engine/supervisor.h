@@ -29,9 +29,6 @@ bool supervisor_hear(Supervisor *supervisor, int abandon, double seconds, const 
 // Asks the workers to end and kills those that do not; after a failure, kills all. Frees the supervisor.
 void supervisor_stop(Supervisor *supervisor);
 
-// The variable's number of seconds. Leaves `seconds` alone if it is not set.
-bool read_timeout(const char *variable, double *seconds, Error *error);
-
 // Gives every rank the plan. Never waits.
 void supervisor_submit(Supervisor *supervisor, const Plan *plan);
 // Likewise the masks that were to follow the last plan.

@@ -2,6 +2,7 @@
 #include "models/chat_template.h"
 
 #include "base/file.h"
+#include "base/json_values.h"
 #include "base/numbers.h"
 #include "models/jinja/jinja.h"
 #include "models/jinja/text.h"

@@ -1,4 +1,5 @@
 // The doctor's report as JSON, laid out for people to edit.
+#include "base/json_values.h"
 #include "server/doctor.h"
 
 static bool holds_containers(const Json *value) {

@@ -7,6 +7,7 @@
 #include "base/numbers.h"
 #include "server/openai/generation.h"
 #include "server/openai/lookups.h"
+#include "server/openai/reading.h"
 
 // A larger body is read in a job, so that it never holds up the streams.
 enum { LARGEST_BODY_ON_LOOP = 4096, LARGEST_SMALL_BODY = 256 << 10 };

@@ -10,7 +10,6 @@
 #include "models/hub.h"
 #include "server/openai/generation.h"
 #include "server/routes.h"
-#include "server/serve_flags.h"
 
 typedef struct {
     Service service;

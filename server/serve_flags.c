@@ -1,7 +1,6 @@
 // The one table of `lockstep serve`'s flags. A row has vLLM's name first, and SGLang's among its aliases.
-#include "server/serve_flags.h"
-
 #include "base/numbers.h"
+#include "server/serve_options.h"
 
 #define FIELD(name) offsetof(ServeOptions, name)
 

@@ -6,7 +6,6 @@
 #include "base/environment.h"
 #include "base/log.h"
 #include "base/numbers.h"
-#include "server/serve_flags.h"
 
 #define NO_SEED UINT64_MAX
 

@@ -43,5 +43,13 @@ typedef struct {
     int load_format, dtype, quantization, cache_dtype;
 } ServeOptions;
 
+// In the order of their flags' choices.
+enum { LOAD_AUTO, LOAD_SAFETENSORS, LOAD_DUMMY };
+enum { DTYPE_AUTO, DTYPE_BFLOAT16, DTYPE_FLOAT16, DTYPE_HALF };
+enum { QUANTIZATION_FP8 };
+enum { CACHE_FP8, CACHE_FP8_E4M3 };
+
+extern const Command serve_command; // in serve_flags.c
+
 // As flags_parse.
 bool serve_options_parse(int argc, char **argv, Arena *arena, ServeOptions *options, int *status);

@@ -7,8 +7,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "models/hub.h"
-#include "server/openai/request.h"
-#include "server/serve_flags.h"
+#include "server/openai/fields.h"
 
 // The tokenizer and the template load on a thread of their own, while the worker loads the weights.
 typedef struct {
@@ -68,7 +67,7 @@ static bool override_defaults(Service *service, Error *error) {
     }
     Refusal refusal = {0};
     Fields fields = {.object = overrides, .arena = &service->arena, .refusal = &refusal};
-    request_read_sampling(&fields, &service->defaults.sampling);
+    field_sampling(&fields, &service->defaults.sampling);
     service->max_tokens_cap = field_int(&fields, "max_new_tokens", 1, INT_MAX, INT_MAX);
     if (service->max_tokens_cap < INT_MAX) service->defaults.max_new_tokens = service->max_tokens_cap;
     *error = refusal.error;

@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/environment.h"
 #include "base/log.h"
 #include "base/numbers.h"
 #include "comm/faults.h"
@@ -12,17 +13,6 @@ static const double PROBE_SECONDS = 20;
 static const double STRAGGLER_SECONDS = 4; // for the other probes, once CUDA has answered
 static const double FABRIC_SECONDS = 8, RETRY_SECONDS = 2.5;
 enum { RETRY_PAUSE_MICROSECONDS = 250000 };
-
-static double probe_seconds(void) {
-    const char *text = getenv("LOCKSTEP_PROBE_SECONDS");
-    if (!text) return PROBE_SECONDS;
-    char *end;
-    double seconds = strtod(text, &end);
-    if (*end || !(seconds > 0 && seconds <= 3600)) {
-        die("LOCKSTEP_PROBE_SECONDS='%s' must be a number above 0, up to 3600", text);
-    }
-    return seconds;
-}
 
 static void ask_drivers(MachineFacts *facts, double deadline) {
     Probe cuda = probe_start(PROBE_CUDA), nvml = probe_start(PROBE_NVML), system = probe_start(PROBE_SYSTEM);
@@ -83,7 +73,9 @@ void facts_gather(MachineFacts *facts) {
 #ifdef LOCKSTEP_CUDA_VERSION
     SET_FACT_TEXT(facts->build_cuda_version, STR(LOCKSTEP_CUDA_VERSION));
 #endif
-    double seconds = probe_seconds();
+    double seconds = PROBE_SECONDS;
+    Error error;
+    if (!environment_seconds("LOCKSTEP_PROBE_SECONDS", &seconds, &error)) die("%s", error.message);
     gather_environment(facts);
     wait_for_drivers(facts, seconds);
     if (facts->ranks == UNKNOWN) facts->ranks = MAX(facts->gpu_count, 1);

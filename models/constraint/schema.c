@@ -3,6 +3,7 @@
 
 #include <math.h>
 
+#include "base/json_values.h"
 #include "base/numbers.h"
 
 enum {

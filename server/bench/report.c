@@ -4,6 +4,8 @@
 #include <math.h>
 #include <stdio.h>
 
+#include "base/json_values.h"
+
 enum { REPORT_WIDTH = 50, NAME_SIZE = 64 };
 
 static const struct {

@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <math.h>
 
+#include "base/json_values.h"
 #include "base/numbers.h"
 #include "base/utf8.h"
 #include "server/flags/words.h"

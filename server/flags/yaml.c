@@ -4,6 +4,7 @@
 #include <yaml.h>
 
 #include "base/file.h"
+#include "base/json_values.h"
 #include "server/flags/words.h"
 
 enum { MAX_DEPTH = 32, LARGEST_FILE_MIB = 1 };

@@ -4,6 +4,8 @@
 
 #include <ctype.h>
 
+#include "base/json_values.h"
+
 // What a template expects.
 typedef struct {
     bool knows_developer;

@@ -1,5 +1,6 @@
 #include "server/openai/choice.h"
 
+#include "base/json_values.h"
 #include "base/numbers.h"
 #include "base/utf8.h"
 

@@ -117,3 +117,20 @@ bool field_token_ids(const Fields *fields, const char *name, const Json *list, i
     }
     return true;
 }
+
+void field_sampling(const Fields *fields, Sampling *sampling) {
+    sampling->temperature = (float)field_number(fields, "temperature", 0, 2, sampling->temperature);
+    sampling->top_p = (float)field_number(fields, "top_p", 0, 1, sampling->top_p);
+    if (sampling->top_p == 0 && json_get(fields->object, "top_p"))
+        field_refuse(fields, "top_p", "must be above 0");
+    sampling->min_p = (float)field_number(fields, "min_p", 0, 1, sampling->min_p);
+    sampling->top_k = field_int(fields, "top_k", -1, INT_MAX, sampling->top_k);
+    if (sampling->top_k == -1) sampling->top_k = 0;
+    // Its ends keep penalized logits finite.
+    sampling->repetition_penalty =
+        (float)field_number(fields, "repetition_penalty", 1e-6, 1e6, sampling->repetition_penalty);
+    sampling->presence_penalty =
+        (float)field_number(fields, "presence_penalty", -2, 2, sampling->presence_penalty);
+    sampling->frequency_penalty =
+        (float)field_number(fields, "frequency_penalty", -2, 2, sampling->frequency_penalty);
+}

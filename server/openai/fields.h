@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/json.h"
+#include "kernels/ops.h"
 #include "server/openai/refusal.h"
 
 typedef struct {
@@ -37,3 +38,5 @@ Fields field_item(const Fields *fields, const char *name, const Json *item);
 
 // The ids of `list`, part of the field `name`, which must all be below `vocabulary`. `ids` has room for them.
 bool field_token_ids(const Fields *fields, const char *name, const Json *list, int vocabulary, int32_t *ids);
+// Changes whichever of the settings, the seed aside, the fields give.
+void field_sampling(const Fields *fields, Sampling *sampling);

@@ -1,6 +1,6 @@
 #include "server/openai/refusal.h"
 
-#include "base/json.h"
+#include "base/json_values.h"
 
 bool refuse(Refusal *refusal, int status, const char *field, const char *format, ...) {
     if (refusal->status) return false;

@@ -1,4 +1,4 @@
-// A checked request to generate, of either route. Reading one is safe on any thread.
+// A checked request to generate, of either route.
 #pragma once
 
 #include "server/openai/fields.h"
@@ -48,15 +48,9 @@ typedef struct {
     Arena arena;
 } Request;
 
-// NULL if refused.
-Request *request_read_chat(const Service *service, const Fields *body);
-Request *request_read_completion(const Service *service, const Fields *body);
 // The ids of prompts and lists, of which the engine keeps a copy for each choice.
 size_t request_copied_ids(const Request *request);
 // A copy that lives as long as the request.
 const Json *request_keep(Request *request, const Json *value);
 // Accepts NULL.
 void request_free(Request *request);
-
-// Changes whichever of the settings, the seed aside, the fields give.
-void request_read_sampling(const Fields *fields, Sampling *sampling);

@@ -1,5 +1,7 @@
 #include "server/openai/tools.h"
 
+#include "base/json_values.h"
+
 enum { MAX_NAME_SIZE = 256 };
 
 static bool is_name(Str name) {

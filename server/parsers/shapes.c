@@ -1,5 +1,6 @@
 #include "server/parsers/shapes.h"
 
+#include "base/json_values.h"
 #include "server/parsers/machine.h"
 
 // A reply is: open, a call, any number of (between, a call), close. A call is: before_name, the name,
