@@ -10,26 +10,14 @@ import threading
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-from serving import serve_random_weights
+from serving import children_of, serve_random_weights, server_pid
 from shapes import SHAPES, Shape
 
 STREAMS, PROMPT, REPLY = 8, 1024, 128
 KILL_AFTER = 16  # tokens of every stream
 TARGET_SECONDS = 5
 CHOICES = SHAPES | {"tiny": Shape("Llama", 2, 128, 256, 4, 2, 32, 1000)}  # for the CPU
-
-
-def children_of(parent: int) -> list[int]:
-    children = []
-    for path in Path("/proc").glob("[0-9]*/stat"):
-        try:
-            if int(path.read_text().rpartition(")")[2].split()[1]) == parent:
-                children.append(int(path.parent.name))
-        except OSError:
-            continue  # it has ended meanwhile
-    return children
 
 
 def token_times(url: str, prompt: list[int], under_way: threading.Event) -> list[float]:
@@ -53,10 +41,8 @@ def token_times(url: str, prompt: list[int], under_way: threading.Event) -> list
 def longest_pause(shape: Shape, *flags: str) -> float:
     prompts = [random.Random(i).choices(range(shape.vocabulary), k=PROMPT) for i in range(STREAMS)]
     under_way = [threading.Event() for _ in prompts]
-    others = children_of(os.getpid())
     with serve_random_weights(shape, *flags) as url, ThreadPoolExecutor(STREAMS) as pool:
-        [server] = set(children_of(os.getpid())) - set(others)
-        worker = children_of(server)[-1]
+        worker = children_of(server_pid())[-1]
         results = pool.map(token_times, itertools.repeat(url), prompts, under_way)
         for event in under_way:
             event.wait()

@@ -24,18 +24,20 @@ SEEDS = itertools.count(int(time.time()) % 1_000_000 * 1000)
 
 @contextlib.contextmanager
 def serve(folder: Path, *flags: str) -> Iterator[str]:
-    """Yields the server's URL."""
-    with tempfile.NamedTemporaryFile("w+") as log:
-        command = [str(BUILD / "lockstep"), "serve", str(folder), "--port", "0", *flags]
-        with subprocess.Popen(command, stderr=log) as server:
+    """Yields the server's URL. It must stop cleanly, with no report from a sanitizer."""
+    with tempfile.NamedTemporaryFile("w+") as file:
+        log, command = Path(file.name), [str(BUILD / "lockstep"), "serve", str(folder), "--port", "0", *flags]
+        with subprocess.Popen(command, stderr=file) as server:
             try:
-                while not (ready := re.search(r"listening on (\S+)\n", text := Path(log.name).read_text())):
+                while not (ready := re.search(r"listening on (\S+)\n", log.read_text())):
                     if server.poll() is not None:
-                        raise RuntimeError(text)
+                        raise RuntimeError("the server did not start")
                     time.sleep(0.005)
                 yield ready[1]
             finally:
                 server.terminate()
+                if server.wait() != 0 or "Sanitizer" in log.read_text():
+                    raise RuntimeError(f"{log.read_text()}the server exited with {server.returncode}")
 
 
 @contextlib.contextmanager
@@ -44,6 +46,25 @@ def serve_random_weights(shape: Shape, *flags: str) -> Iterator[str]:
         shape.write_config(Path(folder))
         with serve(Path(folder), "--load-format", "dummy", *flags) as url:
             yield url
+
+
+def children_of(parent: int) -> list[int]:
+    children = []
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        try:
+            if int(path.read_text().rpartition(")")[2].split()[1]) == parent:
+                children.append(int(path.parent.name))
+        except OSError:
+            continue  # it has ended meanwhile
+    return children
+
+
+def server_pid() -> int:
+    """Of the one server that this program has started."""
+    [pid] = (
+        pid for pid in children_of(os.getpid()) if b"\0serve\0" in Path(f"/proc/{pid}/cmdline").read_bytes()
+    )
+    return pid
 
 
 def bench(

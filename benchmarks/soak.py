@@ -21,8 +21,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from recovery import children_of
-from serving import BUILD
+from serving import children_of, serve, server_pid
 
 TESTS = Path(__file__).resolve().parent.parent / "tests"
 PATIENCE_SECONDS = 300  # for any one request
@@ -186,25 +185,16 @@ class Soak:
 
 @contextlib.contextmanager
 def tiny_server() -> Iterator[tuple[int, int]]:
-    """Yields its process id and port. It must stop cleanly, with no report from a sanitizer."""
-    with tempfile.TemporaryDirectory() as folder, open(log_path := Path(folder, "log"), "w") as log:
+    """Yields its process id and port."""
+    with tempfile.TemporaryDirectory() as folder:
         make = "import sys, checkpoints; checkpoints.make_checkpoint(sys.argv[1], num_hidden_layers=1)"
         subprocess.run([sys.executable, "-c", make, folder], cwd=TESTS, check=True)
-        flags = ["--device", "cpu", "--port", "0", "--served-model-name", "tiny", "--chat-template", TEMPLATE]
+        flags = ["--device", "cpu", "--served-model-name", "tiny", "--chat-template", TEMPLATE]
         # Few blocks, so that requests are preempted. ThreadSanitizer cannot follow OpenMP's threads.
         flags += ["--num-gpu-blocks-override", "256", "--block-size", "4", "--max-model-len", "1024"]
-        command = [str(BUILD / "lockstep"), "serve", folder, *flags]
-        with subprocess.Popen(command, stderr=log, env=os.environ | {"OMP_NUM_THREADS": "1"}) as server:
-            try:
-                while not (ready := re.search(r"listening on \S+:(\d+)\n", log_path.read_text())):
-                    if server.poll() is not None:
-                        raise SystemExit(log_path.read_text())
-                    time.sleep(0.01)
-                yield server.pid, int(ready[1])
-            finally:
-                server.terminate()
-                if server.wait() != 0 or "Sanitizer" in log_path.read_text():
-                    raise SystemExit(f"{log_path.read_text()}\nthe server exited with {server.returncode}")
+        os.environ["OMP_NUM_THREADS"] = "1"
+        with serve(Path(folder), *flags) as url:
+            yield server_pid(), int(url.rpartition(":")[2])
 
 
 def main() -> None:
