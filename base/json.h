@@ -69,7 +69,7 @@ static inline Str json_string(const Json *value) {
 
 // 0 for anything but an array or an object.
 static inline size_t json_count(const Json *value) {
-    return json_is(value, JSON_ARRAY) || json_is(value, JSON_OBJECT) ? value->count : 0;
+    return value && (value->type == JSON_ARRAY || value->type == JSON_OBJECT) ? value->count : 0;
 }
 
 #define JSON_FOR_EACH(item, parent)                                                                          \

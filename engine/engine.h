@@ -29,6 +29,9 @@ typedef struct {
     int allowed_token_count;
     // The engine takes its own reference. Where it allows none of `allowed_tokens`, the request fails.
     Constraint *constraint;
+    // One that is not yet submitted and has the same stop tokens, biases and allowed tokens. They share a
+    // copy.
+    const Sequence *sibling;
 
     Str cache_salt; // only requests with equal salts share cached blocks
     // Requests that begin alike and come together compute what they share once. With prefix caching off,

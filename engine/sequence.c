@@ -1,44 +1,68 @@
 // A sequence's birth and death.
 #include "engine/sequence.h"
 
+#include <stdatomic.h>
+
 #include "base/map.h"
 
-static void *copy_of(const void *items, int count, size_t size) {
-    return count ? memcpy(allocate(count, size), items, count * size) : NULL;
-}
+// Siblings may end up with different replicas, and so under different locks.
+typedef struct Lists {
+    atomic_int holders;
+    Arena arena;
+} Lists;
 
 static uint64_t digest_of(uint64_t seed, const int32_t *tokens, int count) {
     return hash_bytes(seed, (Str){(const char *)tokens, count * sizeof *tokens});
 }
 
-Sequence *sequence_new(const GenerationRequest *request) {
-    Sequence *sequence = NEW(Sequence, 1);
-    sequence->holders = 1;
-    ARRAY_APPEND(&sequence->tokens, request->prompt, request->prompt_count);
-
+static void copy_lists(Sequence *sequence) {
     GenerationRequest *own = &sequence->request;
-    *own = *request;
-    own->prompt = NULL;
-    own->cache_salt = (Str){0};
-    own->stop_tokens = copy_of(request->stop_tokens, request->stop_token_count, sizeof(int32_t));
-    own->allowed_tokens = copy_of(request->allowed_tokens, request->allowed_token_count, sizeof(int32_t));
-    own->biases = copy_of(request->biases, request->bias_count, sizeof(TokenBias));
-
-    if (request->cache_salt.size) sequence->salt = hash_bytes(0, request->cache_salt);
-    if (request->constraint) sequence->matcher = constraint_matcher_new(request->constraint);
-    if (own->allowed_tokens) sequence->filter = digest_of(0, own->allowed_tokens, own->allowed_token_count);
-    sequence->early_filter = own->stop_tokens
+    sequence->lists = NEW(Lists, 1);
+    Arena *arena = &sequence->lists->arena;
+    own->stop_tokens = ARENA_COPY(arena, own->stop_tokens, own->stop_token_count);
+    own->allowed_tokens = ARENA_COPY(arena, own->allowed_tokens, own->allowed_token_count);
+    own->biases = ARENA_COPY(arena, own->biases, own->bias_count);
+    if (own->allowed_token_count)
+        sequence->filter = digest_of(0, own->allowed_tokens, own->allowed_token_count);
+    sequence->early_filter = own->stop_token_count
                                  ? digest_of(~sequence->filter, own->stop_tokens, own->stop_token_count)
                                  : sequence->filter;
+}
+
+static void share_lists(Sequence *sequence, const Sequence *sibling) {
+    sequence->lists = sibling->lists;
+    sequence->request.stop_tokens = sibling->request.stop_tokens;
+    sequence->request.allowed_tokens = sibling->request.allowed_tokens;
+    sequence->request.biases = sibling->request.biases;
+    sequence->filter = sibling->filter;
+    sequence->early_filter = sibling->early_filter;
+}
+
+Sequence *sequence_new(const GenerationRequest *request) {
+    Sequence *sequence = NEW(Sequence, 1);
+    *sequence = (Sequence){*request, .holders = 1};
+    sequence->request.prompt = NULL;
+    sequence->request.sibling = NULL;
+    sequence->request.cache_salt = (Str){0};
+    ARRAY_APPEND(&sequence->tokens, request->prompt, request->prompt_count);
+    if (request->sibling) {
+        share_lists(sequence, request->sibling);
+    } else {
+        copy_lists(sequence);
+    }
+    sequence->lists->holders++;
+    if (request->cache_salt.size) sequence->salt = hash_bytes(0, request->cache_salt);
+    if (request->constraint) sequence->matcher = constraint_matcher_new(request->constraint);
     return sequence;
 }
 
 void sequence_drop(Sequence *sequence) {
     if (--sequence->holders > 0) return;
     INVARIANT(sequence->state == SEQUENCE_FINISHED);
-    free((void *)sequence->request.stop_tokens);
-    free((void *)sequence->request.allowed_tokens);
-    free((void *)sequence->request.biases);
+    if (--sequence->lists->holders == 0) {
+        arena_free(&sequence->lists->arena);
+        free(sequence->lists);
+    }
     constraint_matcher_free(sequence->matcher);
     free(sequence->tokens.items);
     free(sequence->table.ids.items);

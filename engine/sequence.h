@@ -8,8 +8,9 @@
 typedef enum { SEQUENCE_WAITING, SEQUENCE_RUNNING, SEQUENCE_FINISHED } SequenceState;
 
 struct Sequence {
-    GenerationRequest request; // its arrays are copies; its prompt is in `tokens`
-    ARRAY(int32_t) tokens;     // the prompt, then what was drawn
+    GenerationRequest request; // its prompt is in `tokens`, and its other arrays in `lists`
+    struct Lists *lists;
+    ARRAY(int32_t) tokens; // the prompt, then what was drawn
     SequenceState state;
     TAILQ_ENTRY(Sequence) in_queue;
     int holders; // the caller, and each step in flight that it is part of

@@ -71,7 +71,11 @@ HEAVY = {
     "A prompt of 30 MB": ("/tokenize", {"prompt": PROSE * 315_000}),
     "The same, past the context": (COMPLETIONS, {"prompt": PROSE * 315_000}),
     "A body of 4 million values": (COMPLETIONS, {"prompt": [1] * 4_000_000}),
-    "16 million copied ids": (COMPLETIONS, ONE_TOKEN | {"n": 128, "allowed_token_ids": [*range(128_000)]}),
+    "128 choices with 128,000 allowed ids": (
+        COMPLETIONS,
+        ONE_TOKEN | {"n": 128, "allowed_token_ids": [*range(128_000)]},
+    ),
+    "The same without the ids": (COMPLETIONS, ONE_TOKEN | {"n": 128}),
     "A template past its steps": (CHAT, messages(1) | {"chat_template_kwargs": {"spin": 100_000}}),
     "A schema of 2 MiB": (COMPLETIONS, ONE_TOKEN | {"json_schema": {"enum": [PROSE * 22_000]}}),
     "A regex past its states": (COMPLETIONS, ONE_TOKEN | {"regex": "[ab]*a[ab]{20}"}),

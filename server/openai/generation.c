@@ -121,6 +121,7 @@ static void prepare_lane(Generation *generation, int index) {
         .allowed_tokens = request->allowed_tokens,
         .allowed_token_count = request->allowed_token_count,
         .constraint = request->constraint,
+        .sibling = generation->lanes[0].sequence,
         .cache_salt = request->cache_salt,
         .family = request->n > 1 ? random_at(request->id, (uint64_t)(index / request->n)) : 0,
     };

@@ -48,7 +48,7 @@ typedef struct {
     Arena arena;
 } Request;
 
-// The ids of prompts and lists, of which the engine keeps a copy for each choice.
+// The ids of prompts and lists, summed over the choices.
 size_t request_copied_ids(const Request *request);
 // A copy that lives as long as the request.
 const Json *request_keep(Request *request, const Json *value);
