@@ -1,5 +1,6 @@
 """Loads that nobody tuned for."""
 
+import contextlib
 import dataclasses
 import os
 import statistics
@@ -10,7 +11,7 @@ import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from rows import Row, may_fail
 from serving import bench, first_token_ms, post, seconds_to_first_token, serve_random_weights
@@ -138,29 +139,25 @@ def front_row(tokenizer: str) -> Row:
     return Row("One tiny layer", "a streamed token, 256 streams", "µs", 1e6 / rate, 5)
 
 
-def drop_pages(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())  # dirty pages would stay
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+def drop_pages(file: BinaryIO) -> None:
+    """Dirty pages stay, but are sent on their way to the disk."""
+    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def cold_start_row() -> Row:
-    with tempfile.TemporaryDirectory() as folder:
-        weights = dataclasses.replace(SHAPES[LARGE], layers=8).write_llama_checkpoint(Path(folder))
-        drop_pages(weights)
-        first = seconds_to_first_token(Path(folder))
-        drop_pages(weights)
-        start, piece = time.monotonic(), bytearray(1 << 24)
-        with weights.open("rb", buffering=0) as file:
-            while file.readinto(piece):
-                pass
-        read = time.monotonic() - start
-        gigabytes = weights.stat().st_size / 1e9
-    work = f"from exec to first token off a cold disk, against reading its {gigabytes:.1f} GB"
-    return Row(f"{LARGE}, 8 of 32 layers", work, "s", first, read + 2, comparison=read)
+def cold_start_row(folder: Path, weights: BinaryIO) -> Row:
+    os.fsync(weights.fileno())
+    drop_pages(weights)
+    first = seconds_to_first_token(folder)
+    drop_pages(weights)
+    start, piece = time.monotonic(), bytearray(1 << 24)
+    while os.readv(weights.fileno(), [piece]):
+        pass
+    read = time.monotonic() - start
+    work = f"from exec to first token off a cold disk, against reading its {weights.tell() / 1e9:.1f} GB"
+    return Row(f"{LARGE}, cut", work, "s", first, read + 2, comparison=read)
 
 
-def corner_rows(bandwidth: float, tokenizer: str | None) -> Iterator[Row]:
+def warm_rows(bandwidth: float, tokenizer: str | None) -> Iterator[Row]:
     with may_fail(SMALL):
         yield from small_model_rows(bandwidth, tokenizer)
     for name, shape, flags, streams, prompts in ODD_STEPS:
@@ -171,5 +168,15 @@ def corner_rows(bandwidth: float, tokenizer: str | None) -> Iterator[Row]:
     if tokenizer:
         with may_fail("the front process"):
             yield front_row(tokenizer)
-    with may_fail("a cold disk"):
-        yield cold_start_row()
+
+
+def corner_rows(bandwidth: float, tokenizer: str | None) -> Iterator[Row]:
+    """A checkpoint can take long to reach the disk, so it does so while the other rows are timed."""
+    shape = dataclasses.replace(SHAPES[LARGE], layers=4, vocabulary=16384)
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as files:
+        with may_fail("writing a checkpoint"):
+            weights = files.enter_context(shape.write_llama_checkpoint(Path(folder)).open("rb", buffering=0))
+            drop_pages(weights)
+        yield from warm_rows(bandwidth, tokenizer)
+        with may_fail("a cold disk"):
+            yield cold_start_row(Path(folder), weights)
