@@ -47,6 +47,8 @@ const Json *json_parse_file(Arena *arena, const char *path, Error *error);
 
 // The member, or NULL if it is missing or null. Linear in the object's size.
 const Json *json_get(const Json *object, const char *key);
+// The same, but it finds a member that is null.
+const Json *json_member(const Json *object, Str key);
 
 static inline bool json_is(const Json *value, JsonType type) {
     return value && value->type == type;
@@ -67,7 +69,7 @@ static inline Str json_string(const Json *value) {
 
 // 0 for anything but an array or an object.
 static inline size_t json_count(const Json *value) {
-    return json_is(value, JSON_ARRAY) || json_is(value, JSON_OBJECT) ? value->count : 0;
+    return value && (value->type == JSON_ARRAY || value->type == JSON_OBJECT) ? value->count : 0;
 }
 
 #define JSON_FOR_EACH(item, parent)                                                                          \
@@ -77,6 +79,7 @@ static inline size_t json_count(const Json *value) {
 
 // The object `base` with the members of `changes` in place of, or after, its own.
 const Json *json_merge(Arena *arena, const Json *base, const Json *changes);
+const Json *json_with(Arena *arena, const Json *base, const char *key, Json value);
 
 // In quotes, escaped as json.dumps(ensure_ascii=False) does; bad UTF-8 becomes U+FFFD.
 void json_write_string(Buffer *out, Str text);
@@ -85,3 +88,4 @@ void json_write_string(Buffer *out, Str text);
 void json_write_double(Buffer *out, double value);
 // With no spaces.
 void json_write(Buffer *out, const Json *value);
+Str json_text(Arena *arena, const Json *value);

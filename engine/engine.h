@@ -29,6 +29,9 @@ typedef struct {
     int allowed_token_count;
     // The engine takes its own reference. Where it allows none of `allowed_tokens`, the request fails.
     Constraint *constraint;
+    // One that is not yet submitted and has the same stop tokens, biases and allowed tokens. They share a
+    // copy.
+    const Sequence *sibling;
 
     Str cache_salt; // only requests with equal salts share cached blocks
     // Requests that begin alike and come together compute what they share once. With prefix caching off,
@@ -83,8 +86,11 @@ bool engine_is_restarting(Engine *engine);
 // FINISH_ERROR.
 const char *engine_failure(Engine *engine);
 
-// The handle is valid until the handler has been given the request's last event.
-Sequence *engine_submit(Engine *engine, const GenerationRequest *request);
+// On any thread, since copying long arrays takes a while. The sequence is then either submitted or discarded.
+Sequence *sequence_new(const GenerationRequest *request);
+void sequence_discard(Sequence *sequence);
+// The sequence is valid until the handler has been given its last event.
+void engine_submit(Engine *engine, Sequence *sequence);
 // Tokens already drawn may still arrive before the last event. Calling it twice is harmless.
 void engine_cancel(Engine *engine, Sequence *sequence);
 // Hands over every waiting event. The handler may submit and cancel.

@@ -8,8 +8,9 @@
 typedef enum { SEQUENCE_WAITING, SEQUENCE_RUNNING, SEQUENCE_FINISHED } SequenceState;
 
 struct Sequence {
-    GenerationRequest request; // its arrays are copies; its prompt is in `tokens`
-    ARRAY(int32_t) tokens;     // the prompt, then what was drawn
+    GenerationRequest request; // its prompt is in `tokens`, and its other arrays in `lists`
+    struct Lists *lists;
+    ARRAY(int32_t) tokens; // the prompt, then what was drawn
     SequenceState state;
     TAILQ_ENTRY(Sequence) in_queue;
     int holders; // the caller, and each step in flight that it is part of
@@ -53,9 +54,7 @@ typedef struct {
 
 typedef ARRAY(Share) Shares;
 
-// The caller is its one holder.
-Sequence *sequence_new(const GenerationRequest *request);
-// The last holder's call frees it.
+// The caller of sequence_new is its first holder. The last holder's call frees it.
 void sequence_drop(Sequence *sequence);
 
 bool sequence_stops_at(const Sequence *sequence, int32_t token);

@@ -1,7 +1,6 @@
 // The one table of `lockstep serve`'s flags. A row has vLLM's name first, and SGLang's among its aliases.
-#include "server/serve_flags.h"
-
 #include "base/numbers.h"
+#include "server/serve_options.h"
 
 #define FIELD(name) offsetof(ServeOptions, name)
 
@@ -97,6 +96,8 @@ static const Flag flags[] = {
      .help = "As --revision, for the tokenizer."},
     {"--skip-tokenizer-init", FLAG_SWITCH, FIELD(skip_tokenizer),
      .help = "Load no tokenizer: prompts must be token ids, and replies have no text."},
+    {"--enable-tokenizer-info-endpoint", FLAG_SWITCH, FIELD(shows_tokenizer),
+     .help = "Show the tokenizer's settings and the chat template at /tokenizer_info."},
     {"--chat-template", FLAG_TEXT, FIELD(chat_template),
      .help = "A Jinja file, or Jinja text, to use in place of the model's chat template."},
     {"--default-chat-template-kwargs", FLAG_OBJECT, FIELD(template_variables),
@@ -180,8 +181,8 @@ static const Flag flags[] = {
      "--disable-access-log-for-endpoints",
      FLAG_TEXT, .use = FLAG_IGNORED, .help = "There is one plain log, with no prompts or replies in it."},
     {"--enable-request-id-headers", FLAG_SWITCH, .use = FLAG_IGNORED, .help = "A reply's id is in its body."},
-    {"--enable-tokenizer-info-endpoint --enable-server-load-tracking", FLAG_SWITCH, .use = FLAG_IGNORED,
-     .help = "There is no /tokenizer_info or /load; see /tokenize and /metrics."},
+    {"--enable-server-load-tracking", FLAG_SWITCH, .use = FLAG_IGNORED,
+     .help = "There is no /load; see /metrics."},
     {"--code-revision", FLAG_TEXT, .use = FLAG_IGNORED, .help = "No code from a model's folder is ever run."},
     {"--ignore-patterns", FLAG_LIST, .use = FLAG_IGNORED,
      .help = "Only the files that are needed are downloaded."},

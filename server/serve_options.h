@@ -19,7 +19,7 @@ typedef struct {
 
     const char *tokenizer, *tokenizer_revision, *chat_template, *generation_config;
     const Json *template_variables, *generation_overrides;
-    bool skip_tokenizer;
+    bool skip_tokenizer, shows_tokenizer;
     bool prompt_tokens_details, force_usage, tokens_as_ids;
     bool seeds_requests; // from engine.seed
     int max_logprobs;    // the most rivals that a request may ask for
@@ -42,6 +42,14 @@ typedef struct {
     bool disable_radix_cache;
     int load_format, dtype, quantization, cache_dtype;
 } ServeOptions;
+
+// In the order of their flags' choices.
+enum { LOAD_AUTO, LOAD_SAFETENSORS, LOAD_DUMMY };
+enum { DTYPE_AUTO, DTYPE_BFLOAT16, DTYPE_FLOAT16, DTYPE_HALF };
+enum { QUANTIZATION_FP8 };
+enum { CACHE_FP8, CACHE_FP8_E4M3 };
+
+extern const Command serve_command; // in serve_flags.c
 
 // As flags_parse.
 bool serve_options_parse(int argc, char **argv, Arena *arena, ServeOptions *options, int *status);

@@ -7,8 +7,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "models/hub.h"
-#include "server/openai/request.h"
-#include "server/serve_flags.h"
+#include "server/openai/fields.h"
 
 // The tokenizer and the template load on a thread of their own, while the worker loads the weights.
 typedef struct {
@@ -68,7 +67,7 @@ static bool override_defaults(Service *service, Error *error) {
     }
     Refusal refusal = {0};
     Fields fields = {.object = overrides, .arena = &service->arena, .refusal = &refusal};
-    request_read_sampling(&fields, &service->defaults.sampling);
+    field_sampling(&fields, &service->defaults.sampling);
     service->max_tokens_cap = field_int(&fields, "max_new_tokens", 1, INT_MAX, INT_MAX);
     if (service->max_tokens_cap < INT_MAX) service->defaults.max_new_tokens = service->max_tokens_cap;
     *error = refusal.error;
@@ -143,6 +142,11 @@ bool service_load(Service *service, const ServeOptions *options, void (*wake)(vo
     uv_thread_join(&thread);
     if (!service->engine) return false;
     if (!text.loaded) return error_set(error, "%s", text.error.message);
+    if (text.folder && options->shows_tokenizer) {
+        service->tokenizer_info =
+            chat_template_settings(&service->arena, text.folder, options->chat_template, error);
+        if (!service->tokenizer_info) return false;
+    }
 
     service->limits = *engine_limits(service->engine);
     service->metrics = metrics_new(options->served_names.items[0], &service->limits, &options->engine);

@@ -51,6 +51,7 @@ static Value lasting(Value value) {
 }
 
 Value value_from_json(Render *render, const Json *json) {
+    render_earn(render, STEPS_FOR_A_VALUE + STEPS_FOR_A_BYTE * (json->key.size + json_string(json).size));
     if (json->type == JSON_NULL) return value_none();
     if (json->type == JSON_BOOL) return value_bool(json->boolean);
     if (json->type == JSON_INTEGER) return value_integer(json->integer);
@@ -84,7 +85,7 @@ Value value_object(Render *render, ValueKind kind, Value contents) {
 }
 
 Value value_take_output(Render *render, size_t start) {
-    Str written = text_from(buffer_str(render->out), start);
+    Str written = str_after(buffer_str(render->out), start);
     char *copy = memcpy(render_allocate(render, written.size, 1), written.data, written.size);
     buffer_truncate(render->out, start);
     return value_string((Str){copy, written.size});
