@@ -111,14 +111,14 @@ def expert_rows(name: str, model: ExpertShape, bandwidth: float) -> Iterator[Row
         yield Row(name, f"first token after {tokens}", "ms", first, target, library_floor=floor)
 
 
-def fp8_rows(bandwidth: float) -> Iterator[Row]:
+def fp8_rows(bandwidth: float, options: argparse.Namespace) -> Iterator[Row]:
     shape, name = SHAPES[LARGE], f"{LARGE} in FP8"
     head = VALUE_BYTES * shape.vocabulary * shape.width  # which stays in bf16
     floor = ((shape.weight_bytes() + head) / 2 + shape.cache_bytes(CONTEXT)) / bandwidth
     with serve_random_weights(shape, "--quantization", "fp8") as url:
         yield Row(name, "step of 1", "ms", step_ms(url, 1, CONTEXT), floor + 0.014 * shape.layers, floor)
     with serve_random_weights(shape, "--quantization", "fp8", "--kv-cache-dtype", "fp8") as url:
-        rate = bench(url, 3000, 1024, 1000, 1000)["output_throughput"]
+        rate = bench(url, options.saturating, 1024, 1000, 1000)["output_throughput"]
     published = 17744 if "H200" in floors.card() else 15220  # by TensorRT-LLM, in tokens a second
     yield Row(name, "and its cache: an output token, 1000 in and out", "µs", 1e6 / rate, 1e6 / published)
 
@@ -135,7 +135,7 @@ def all_rows(bandwidth: float, options: argparse.Namespace) -> Iterator[Row]:
     of_lockstep = [
         ("attention", attention_rows(bandwidth)),
         *(("experts", expert_rows(name, model, bandwidth)) for name, model in EXPERT_SHAPES.items()),
-        ("fp8", fp8_rows(bandwidth)),
+        ("fp8", fp8_rows(bandwidth, options)),
         ("start", start_rows()),
         ("corners", corner_rows(bandwidth, options.tokenizer)),
     ]
@@ -151,6 +151,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--streams", nargs="+", type=int, default=[1, 2, 4, 8, 16, 64, 256])
     parser.add_argument("--prompts", nargs="+", type=int, default=[2048, 8192, 32768])
+    parser.add_argument("--saturating", type=int, default=3000, help="the requests of the saturated FP8 row")
     parser.add_argument("--tokenizer", help="a Llama 3 tokenizer, for the rows of features, chats and tools")
     parser.add_argument("--url", help="time this running OpenAI server, which serves the one of --models")
     parser.add_argument("--json", type=Path, help="write the rows to this file too")

@@ -108,9 +108,8 @@ static bool admit(Scheduler *scheduler, Sequence *sequence, double now) {
     const GenerationRequest *request = &sequence->request;
     if (scheduler->running_biases + request->bias_count > scheduler->limits.bias_room) return false;
     blocks_match(&scheduler->pool, &sequence->table, sequence->tokens.items, skippable(sequence));
-    // A spare block for each running sequence keeps the newcomer from being preempted at once.
-    if (!blocks_reserve(&scheduler->pool, &sequence->table, sequence_goal(sequence),
-                        scheduler->running_count)) {
+    int spare = pace_spare_blocks(&scheduler->limits, &scheduler->running, scheduler->running_count);
+    if (!blocks_reserve(&scheduler->pool, &sequence->table, sequence_goal(sequence), spare)) {
         blocks_release(&scheduler->pool, &sequence->table);
         return false;
     }

@@ -118,9 +118,8 @@ static void share_outputs(const CudaDevice *device, ListTasks &tasks, int parts,
     constexpr int ENOUGH_INPUTS = 1024;
     const Matrices &matrices = tasks.matrices();
     const int tiles = CEIL_DIV(MAX(matrices.first.outputs, matrices.shared.outputs), tile_outputs);
-    const int each = MAX(MIN(tune("ENOUGH", ENOUGH_INPUTS) / matrices.first.inputs,
-                             parts * tiles / (8 * device->multiprocessors)),
-                         1);
+    const int each =
+        MAX(MIN(ENOUGH_INPUTS / matrices.first.inputs, parts * tiles / (8 * device->multiprocessors)), 1);
     tasks.shares = CEIL_DIV(tiles, each);
     tasks.share_outputs = each * tile_outputs;
     tasks.count = parts * tasks.shares;

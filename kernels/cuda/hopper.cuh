@@ -40,7 +40,9 @@ CUtensorMap tensor_map(const CudaDevice *device, const Value *array, int width, 
     CUresult status = ((decltype(&cuTensorMapEncodeTiled))device->encode_tensor_map)(
         &map, sizeof(Value) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, rank,
         (void *)array, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+        tune("PROMOTE", 0) == 2 || (tune("PROMOTE", 0) && rank == 5) ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                                                     : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (status) die("CUDA error %d in describing an array of %zu x %d", status, first.size, width);
     return map;
 }

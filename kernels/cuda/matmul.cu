@@ -1,6 +1,10 @@
 // The matrix products: one fused kernel for few rows, and for many, cuBLASLt followed by a small kernel.
-#include "kernels/cuda/matmul.cuh"
-#include "kernels/cuda/weights.cuh"
+#include "kernels/cuda/tile_tasks.cuh"
+
+// Beyond 16 rows, widening FP8 weights takes longer than reading them.
+static bool are_few(const CudaDevice *device, int rows, const Linear &linear) {
+    return rows <= (!linear.weight && hopper_takes_tiles(device, linear) ? 16 : FEW_ROWS);
+}
 
 static int launch_few_rows(CudaDevice *device, FewRows job) {
     // The portable form hands over to the next kernel sooner, and Hopper's streams faster.
@@ -12,7 +16,7 @@ static int launch_few_rows(CudaDevice *device, FewRows job) {
 }
 
 static void multiply(CudaDevice *device, FewRows job) {
-    if (job.tokens <= FEW_ROWS) {
+    if (job.square_parts || are_few(device, job.tokens, job.linear)) {
         launch_few_rows(device, job);
         return;
     }
@@ -48,7 +52,8 @@ void cuda_matmul(Device *device, Bf16 *out, const Bf16 *in, int rows, const Line
 void cuda_matmul_add_norm(Device *base, Stream *stream, const Bf16 *in, const Linear *linear,
                           const Norm *norm) {
     CudaDevice *device = cuda_of(base);
-    if (stream->rows > FEW_ROWS || CEIL_DIV(linear->outputs, SMALLEST_TILE) > MAX_SQUARE_PARTS) {
+    if (!are_few(device, stream->rows, *linear) ||
+        CEIL_DIV(linear->outputs, SMALLEST_TILE) > MAX_SQUARE_PARTS) {
         Bf16 *product = (Bf16 *)device->scratch.work;
         cuda_matmul(device, product, in, stream->rows, linear);
         cuda_add_norm(device, stream, product, norm);

@@ -31,7 +31,7 @@ constexpr int SMALLEST_TILE = 16;
 int multiply_portably(CudaDevice *device, const FewRows &job);
 int multiply_on_hopper(CudaDevice *device, const FewRows &job);
 
-// matmul_fp8.cu, for more than FEW_ROWS. The first gives false where the second and cuBLASLt would be faster.
+// matmul_fp8.cu, for many rows. The first gives false where the second and cuBLASLt would be faster.
 bool multiply_fp8(CudaDevice *device, const FewRows &job);
 Linear widened(CudaDevice *device, const Linear &linear);
 

@@ -38,7 +38,7 @@ static DenseTasks cut(const CudaDevice *device, const FewRows &job, int tile_tok
 
 // Roughly, in microseconds. A narrow tile waits for its weights.
 static double hopper_time(const CudaDevice *device, const DenseTasks &tasks) {
-    const double stage = MAX(tasks.tile_tokens, tune("NARROW", 96)) * 0.006,
+    const double stage = MAX(tasks.tile_tokens, 96) * 0.006,
                  sums = (double)tasks.job.tokens * tasks.job.linear.outputs;
     return CEIL_DIV(tasks.count, device->multiprocessors) * (tasks.part_inputs / FP8_RUN + 2) * stage +
            (tasks.parts > 1 ? 2.5 + tasks.parts * sums * 2e-6 : 0);

@@ -9,6 +9,7 @@
 #include "kernels/cuda/tile_tasks.cuh"
 
 constexpr int GROUPS = 2, STAGES = 4, PLANS = 4, GATHERERS = 2 * WARP;
+constexpr int LEAD = 3; // the next task is taken with so many stages of this one left to copy
 // Weights are copied in groups of so many rows, sorted by their remainder in fours. So a lane gets the sums
 // of four neighbours.
 constexpr int SORTED_ROWS = 32;
@@ -31,7 +32,6 @@ struct TilesJob {
     CUtensorMap held, shared;
     int held_count;
     unsigned *tasks_taken;
-    int lead;
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -105,7 +105,7 @@ static __device__ void feed_weights(TilesBlock &block, const TilesJob &job) {
         const Reuse reuse = task.is_alone ? Reuse::NONE : Reuse::LIKELY;
         const int stages = CEIL_DIV(task.end_output - task.first_output, HOPPER_OUTPUTS) *
                            CEIL_DIV(task.end_input - task.first_input, STEP<IS_FP8>);
-        const unsigned time_to_ask = turn + max(stages - job.lead, 0);
+        const unsigned time_to_ask = turn + max(stages - LEAD, 0);
         fill_stages<IS_FP8>(block, task, turn, [&](int stage, int output, int input) {
             Barrier &filled = block.filled[stage];
             if (lane_id() == 0) {
@@ -295,8 +295,7 @@ static void launch_planned(CudaDevice *device, const Tasks &tasks, const Matrice
     TilesJob job = {sorting_map(device, matrices.first, matrices.held_count, matrices.weight_stride),
                     {},
                     matrices.held_count,
-                    device->scratch.tasks_taken,
-                    tune("LEAD", 3)};
+                    device->scratch.tasks_taken};
     if (matrices.shared.outputs) job.shared = sorting_map(device, matrices.shared, 1, 0);
     const Grid grid = {MIN(tasks.count, device->multiprocessors), (1 + GROUPS) * WARPGROUP,
                        sizeof(TilesBlock)};

@@ -322,7 +322,18 @@ static void deep_chunks_shrink_only_beside_streams(void) {
     CHECK(alone == 4096 && beside >= 1024 && beside < 1100, "%d and %d", alone, beside);
 }
 
+static void a_full_batch_keeps_room_for_its_replies(void) {
+    enum { REQUESTS = 900, FITTING = 300, PROMPT = 16, REPLY = 48 };
+    static Reply replies[REQUESTS];
+    start(FITTING * (PROMPT + REPLY) / BLOCK_SIZE, REQUESTS, 4096);
+    for (int i = 0; i < REQUESTS; i++) add(&replies[i], 100 + i, PROMPT, REPLY);
+    int steps = run_to_the_end(), preemptions = (int)scheduler.totals.preemptions;
+    CHECK(preemptions <= 3 && steps <= 4 * REPLY + 8, "%d preemptions in %d steps", preemptions, steps);
+    scheduler_close(&scheduler);
+}
+
 int main(void) {
+    a_full_batch_keeps_room_for_its_replies();
     deep_chunks_shrink_only_beside_streams();
     decodes_go_first_and_a_chunk_fills_the_step();
     planning_runs_ahead_but_not_past_max_tokens();

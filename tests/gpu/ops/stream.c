@@ -182,7 +182,7 @@ static void check_rounded_inputs(Pair *pair, int rows, int outputs, int inputs, 
 }
 
 void test_fp8_products(Pair *pair) {
-    check_rounded_inputs(pair, 33, 32, 16, false, 16);
+    check_rounded_inputs(pair, 17, 32, 16, false, 16);
     check_rounded_inputs(pair, 90, 288, 1168, true, 128);
     check_rounded_inputs(pair, 300, 544, 400, true, 400);
     if (!pair->quick) {
