@@ -98,10 +98,6 @@ void cublas_close(CudaDevice *device);
 void cublas_matmul(CudaDevice *device, void *out, bool out_is_fp32, const Bf16 *in, int rows,
                    const Linear *linear);
 
-inline int tune(const char *name, int usual) {
-    return getenv(name) ? atoi(getenv(name)) : usual;
-}
-
 // rowwise.cu
 void cuda_fill_random(Device *device, Bf16 *out, size_t count, uint64_t seed, float center, float spread);
 void cuda_embed(Device *device, Bf16 *out, Stream *stream, const Linear *table, int first_id,

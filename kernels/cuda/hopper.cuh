@@ -26,8 +26,9 @@ struct Dimension {
     int box;
 };
 
-// Of bf16 or FP8. Copies take a box's row of `width`. What lies outside the array reads as zeros.
-template <typename Value>
+// Of bf16 or FP8. Copies take a box's row of `width`. What lies outside the array reads as zeros. If it
+// READS_AHEAD, L2 also fetches what the next box takes, since memory gives longer runs faster.
+template <bool READS_AHEAD = false, typename Value>
 CUtensorMap tensor_map(const CudaDevice *device, const Value *array, int width, Dimension first,
                        Dimension second = {}, Dimension third = {}, Dimension fourth = {}) {
     cuuint64_t sizes[5] = {(size_t)width}, strides[4];
@@ -40,8 +41,7 @@ CUtensorMap tensor_map(const CudaDevice *device, const Value *array, int width, 
     CUresult status = ((decltype(&cuTensorMapEncodeTiled))device->encode_tensor_map)(
         &map, sizeof(Value) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, rank,
         (void *)array, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-        tune("PROMOTE", 0) == 2 || (tune("PROMOTE", 0) && rank == 5) ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
-                                                                     : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        READS_AHEAD ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (status) die("CUDA error %d in describing an array of %zu x %d", status, first.size, width);
     return map;

@@ -9,7 +9,7 @@ static bool are_few(const CudaDevice *device, int rows, const Linear &linear) {
 static int launch_few_rows(CudaDevice *device, FewRows job) {
     // The portable form hands over to the next kernel sooner, and Hopper's streams faster.
     const bool portable = !device->is_hopper || format_of(job.linear) == Format::RAGGED_FP8 ||
-                          (device->widest <= tune("SMALL", SMALL_MODEL) && job.tokens <= 8);
+                          (device->widest <= SMALL_MODEL && job.tokens <= 8);
     device->shared_percent = portable ? SOME_L1 : ALL_SHARED; // its loads wait in L1
     job.squares = device->scratch.squares;
     return portable ? multiply_portably(device, job) : multiply_on_hopper(device, job);

@@ -282,10 +282,10 @@ static __global__ __launch_bounds__((1 + GROUPS) * WARPGROUP,
 static CUtensorMap sorting_map(const CudaDevice *device, const Linear &linear, size_t count, size_t stride) {
     const size_t inputs = linear.inputs, outputs = linear.outputs;
     auto map = [&](auto *values) {
-        return tensor_map(device, values, inputs, {SORTED_ROWS / 4, 4 * inputs, SORTED_ROWS / 4},
-                          {4, inputs, 4},
-                          {outputs / SORTED_ROWS, SORTED_ROWS * inputs, HOPPER_OUTPUTS / SORTED_ROWS},
-                          {count, count > 1 ? stride : outputs * inputs, 1});
+        return tensor_map<true>(device, values, inputs, {SORTED_ROWS / 4, 4 * inputs, SORTED_ROWS / 4},
+                                {4, inputs, 4},
+                                {outputs / SORTED_ROWS, SORTED_ROWS * inputs, HOPPER_OUTPUTS / SORTED_ROWS},
+                                {count, count > 1 ? stride : outputs * inputs, 1});
     };
     return linear.weight ? map(linear.weight) : map(linear.fp8.values);
 }
