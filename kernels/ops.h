@@ -118,10 +118,11 @@ typedef struct {
     Norm norm;                         // over each value head
 } DeltaNet;
 
-// A key head's state: its group's memories in fp32, then [its queries, keys and values; taps - 1] in bf16.
+// A key head's state: its group's memories in fp32, then for each value head [taps - 1; query, key and value]
+// in bf16. Each has its own copy of the past queries and keys, so that it can move on without the others.
 static inline size_t delta_head_bytes(const DeltaNet *net) {
-    size_t keys = net->key_size, values = (size_t)net->group * net->value_size;
-    return keys * values * sizeof(float) + (2 * keys + values) * (net->taps - 1) * sizeof(Bf16);
+    size_t keys = net->key_size, values = net->value_size;
+    return net->group * (keys * values * sizeof(float) + (2 * keys + values) * (net->taps - 1) * sizeof(Bf16));
 }
 
 enum { MAX_LATENT_RANK = 4096 };

@@ -12,15 +12,15 @@ static float softplus(float x) {
     return x > 20 ? x : log1pf(expf(x));
 }
 
-// `count` channels, from `channel` on. Moves their inputs into `past` [count, taps - 1].
+// `count` channels, from `channel` on. Moves their inputs into their columns of `past`.
 static void convolve(float *out, const Bf16 *in, Bf16 *past, const DeltaNet *net, int channel, int count) {
-    int last = net->taps - 1;
-    for (int i = 0; i < count; i++, past += last) {
+    int last = net->taps - 1, width = 2 * net->key_size + net->value_size;
+    for (int i = 0; i < count; i++, past++) {
         const Bf16 *weights = net->convolution + (size_t)(channel + i) * net->taps;
         float sum = bf16_to_float(weights[last]) * bf16_to_float(in[i]);
         for (int tap = 0; tap < last; tap++) {
-            sum += bf16_to_float(weights[tap]) * bf16_to_float(past[tap]);
-            past[tap] = tap + 1 < last ? past[tap + 1] : in[i];
+            sum += bf16_to_float(weights[tap]) * bf16_to_float(past[tap * width]);
+            past[tap * width] = tap + 1 < last ? past[(tap + 1) * width] : in[i];
         }
         out[i] = silu(sum);
     }
@@ -63,17 +63,16 @@ static void gated_norm(Bf16 *out, const float *in, const Bf16 *z, int size, cons
 static void take_token(Bf16 *out, const Bf16 *qkvz, const Bf16 *ba, float *state, const DeltaNet *net,
                        int head) {
     DeltaColumns in = delta_columns(net, head, net->grouped), channels = delta_columns(net, head, false);
-    int keys = net->key_size, size = net->value_size, history = net->taps - 1;
-    Bf16 *past = (Bf16 *)(state + net->group * keys * size);
-    Update update;
-    convolve(update.query, qkvz + in.query, past, net, channels.query, keys);
-    convolve(update.key, qkvz + in.key, past + keys * history, net, channels.key, keys);
-    scale_to_length(update.query, keys, 1 / sqrtf((float)keys));
-    scale_to_length(update.key, keys, 1);
+    int keys = net->key_size, size = net->value_size;
     for (int i = 0; i < net->group; i++) {
         int value_head = head * net->group + i, at = i * size;
-        convolve(update.value, qkvz + in.value + at, past + (2 * keys + at) * history, net,
-                 channels.value + at, size);
+        Bf16 *past = delta_past(net, state, i);
+        Update update;
+        convolve(update.query, qkvz + in.query, past, net, channels.query, keys);
+        convolve(update.key, qkvz + in.key, past + keys, net, channels.key, keys);
+        convolve(update.value, qkvz + in.value + at, past + 2 * keys, net, channels.value + at, size);
+        scale_to_length(update.query, keys, 1 / sqrtf((float)keys));
+        scale_to_length(update.key, keys, 1);
         float step = softplus(bf16_to_float(ba[in.a + i]) + net->step_bias[value_head]);
         update.decay = expf(-expf(net->log_rate[value_head]) * step);
         update.beta = cpu_sigmoid(bf16_to_float(ba[in.b + i]));

@@ -10,8 +10,13 @@ extern "C" {
 
 static_assert(DELTA_SIZE == 4 * WARP, "a lane has four channels");
 
-// A key head's channels come in parts: its query, its key, and the value of each head of its group.
-enum { QUERY, KEY, FIRST_VALUE };
+// The parts of a value head's inputs. Its group shares the first two.
+enum { QUERY, KEY, VALUE, PARTS };
+
+// A value head.
+struct Head {
+    int key_head, member; // of that one's group
+};
 
 struct Four {
     alignas(16) float values[4];
@@ -45,34 +50,35 @@ struct DeltaJob {
     DeltaWidths widths;
     size_t head_bytes;
 
-    // Null for no slot.
-    __device__ float *state(int slot, int key_head) const {
-        return slot ? (float *)(states + ((size_t)(slot - 1) * net.key_heads + key_head) * head_bytes)
-                    : nullptr;
+    __host__ __device__ int heads() const {
+        return net.key_heads * net.group;
     }
 
-    // Of one member of the key head's group.
-    __device__ float *memory(int slot, int key_head, int member) const {
-        return slot ? state(slot, key_head) + member * net.key_size * net.value_size : nullptr;
+    __device__ Head head(int number) const {
+        return {number / net.group, number % net.group};
+    }
+
+    __device__ int number_of(Head head) const {
+        return head.key_head * net.group + head.member;
+    }
+
+    // Of its key head.
+    __device__ float *state(int slot, Head head) const {
+        return (float *)(states + ((size_t)(slot - 1) * net.key_heads + head.key_head) * head_bytes);
+    }
+
+    // Null for no slot.
+    __device__ float *memory(int slot, Head head) const {
+        return slot ? state(slot, head) + head.member * net.key_size * net.value_size : nullptr;
     }
 
     __device__ bool has_values() const {
         return 4 * lane_id() < net.value_size;
     }
 
-    // The logarithm of the decay, and beta.
-    __device__ float2 rates(int token, int key_head, int member) const {
-        const DeltaColumns columns = delta_columns(&net, key_head, net.grouped);
-        const Bf16 *row = ba + token * widths.ba + member;
-        const int head = key_head * net.group + member;
-        const float x = widen(row[columns.a]) + net.step_bias[head], step = x > 20 ? x : log1pf(__expf(x));
-        return {-__expf(net.log_rate[head]) * step, sigmoid(widen(row[columns.b]))};
-    }
-
-    __device__ uint2 z(int token, int key_head, int member) const {
-        const int column =
-            delta_columns(&net, key_head, net.grouped).z + member * net.value_size + 4 * lane_id();
-        return has_values() ? *(const uint2 *)(qkvz + token * widths.qkvz + column) : uint2{};
+    __device__ uint2 z(int token, Head head) const {
+        const int column = delta_columns(&net, head.key_head, net.grouped).z + head.member * net.value_size;
+        return has_values() ? ((const uint2 *)(qkvz + token * widths.qkvz + column))[lane_id()] : uint2{};
     }
 
     __device__ Four gain() const {
@@ -81,14 +87,14 @@ struct DeltaJob {
         return gain;
     }
 
-    __device__ void store(int token, int key_head, int member, uint2 pairs) const {
-        Bf16 *head = out + token * widths.out + (key_head * net.group + member) * net.value_size;
-        if (has_values()) ((uint2 *)head)[lane_id()] = pairs;
+    // This lane's, if it has_values.
+    __device__ uint2 &result(int token, Head head) const {
+        return ((uint2 *)(out + token * widths.out + number_of(head) * net.value_size))[lane_id()];
     }
 
     // norm(read) * silu(z). The whole warp calls it.
     __device__ uint2 gated_norm(Four read, Four gain, uint2 z) const {
-        read = read.times(rsqrtf(read.dot(read) / net.value_size + net.norm.epsilon));
+        read = read.times(rsqrtf(__fdividef(read.dot(read), net.value_size) + net.norm.epsilon));
 #pragma unroll
         for (int i = 0; i < 4; i++)
             read.values[i] = swiglu(Four::of(z).values[i], read.values[i] * gain.values[i]);
@@ -96,30 +102,51 @@ struct DeltaJob {
     }
 };
 
+// How fast a head forgets and learns. It may be made before the kernel's inputs are ready.
+struct Rates {
+    const Bf16 *b, *a;
+    float log_rate, step_bias;
+
+    __device__ Rates(const DeltaJob &job, int token, Head head)
+        : log_rate(job.net.log_rate[job.number_of(head)]), step_bias(job.net.step_bias[job.number_of(head)]) {
+        const DeltaColumns columns = delta_columns(&job.net, head.key_head, job.net.grouped);
+        const Bf16 *row = job.ba + token * job.widths.ba + head.member;
+        b = row + columns.b, a = row + columns.a;
+    }
+
+    // The logarithm of the decay, and beta.
+    __device__ float2 read() const {
+        const float x = widen(*a) + step_bias, beta = sigmoid(widen(*b));
+        return {-__expf(log_rate) * (x > 20 ? x : log1pf(__expf(x))), beta};
+    }
+};
+
 // One warp's causal convolution of one part. A shorter one has zeros for its oldest taps.
 struct Convolution {
     const DeltaJob &job;
-    const int key_head, part;
-    const bool is_active = 4 * lane_id() < (part < FIRST_VALUE ? job.net.key_size : job.net.value_size);
-    const int missing = DELTA_TAPS - job.net.taps, column = first_of(job.net.grouped);
+    const Head head;
+    const int part;
+    const bool is_active = 4 * lane_id() < (part == VALUE ? job.net.value_size : job.net.key_size);
+    const int missing = DELTA_TAPS - job.net.taps;
+    const Bf16 *const column = job.qkvz + first_of(job.net.grouped);
     Four weights[DELTA_TAPS] = {}, past[DELTA_TAPS - 1] = {};
 
     // It goes on from a slot of state, or from zeros.
-    __device__ Convolution(const DeltaJob &job, int key_head, int part, int slot)
-        : job(job), key_head(key_head), part(part) {
+    __device__ Convolution(const DeltaJob &job, Head head, int part, int slot) : job(job), head(head), part(part) {
         if (!is_active) return;
-        const Bf16 *own = job.net.convolution + first_of(false) * job.net.taps;
+        const Bf16 *own = job.net.convolution + first_of(false) * job.net.taps - missing;
 #pragma unroll
         for (int i = 0; i < 4 * DELTA_TAPS; i++) {
             const int channel = i / DELTA_TAPS, tap = i % DELTA_TAPS;
-            if (tap < missing) continue;
-            weights[tap].values[channel] = widen(own[channel * job.net.taps + tap - missing]);
-            if (slot && tap < DELTA_TAPS - 1) past[tap].values[channel] = widen(saved(slot, channel, tap));
+            weights[tap].values[channel] = widen(tap < missing ? 0 : own[channel * job.net.taps + tap]);
         }
+#pragma unroll
+        for (int tap = 0; tap < DELTA_TAPS - 1; tap++)
+            past[tap] = Four::of(slot && tap >= missing ? saved(slot, tap) : uint2{});
     }
 
-    __device__ uint2 input(int token) const {
-        return is_active ? *(const uint2 *)(job.qkvz + token * job.widths.qkvz + column) : uint2{};
+    __device__ uint2 input(int token, bool exists = true) const {
+        return is_active && exists ? *(const uint2 *)(column + token * job.widths.qkvz) : uint2{};
     }
 
     __device__ void remember(uint2 input) {
@@ -128,7 +155,7 @@ struct Convolution {
         past[DELTA_TAPS - 2] = Four::of(input);
     }
 
-    // The next token's part, with queries and keys at their lengths. The whole warp calls it.
+    // The next token's part.
     __device__ Four take(uint2 input) {
         Four result;
 #pragma unroll
@@ -140,33 +167,34 @@ struct Convolution {
             result.values[i] = swiglu(sum, 1);
         }
         remember(input);
-        if (part >= FIRST_VALUE) return result;
-        return result.times(
-            rsqrtf((result.dot(result) + DELTA_L2_EPSILON) * (part == QUERY ? job.net.key_size : 1)));
+        return result;
+    }
+
+    // Of a query or key. The whole warp calls it.
+    __device__ Four at_its_length(Four x) const {
+        return x.times(rsqrtf((x.dot(x) + DELTA_L2_EPSILON) * (part == QUERY ? job.net.key_size : 1)));
     }
 
     __device__ void save(int slot) const {
         if (!slot || !is_active) return;
 #pragma unroll
-        for (int i = 0; i < 4 * (DELTA_TAPS - 1); i++) {
-            if (i / 4 >= missing) saved(slot, i % 4, i / 4) = narrow(past[i / 4].values[i % 4]);
+        for (int tap = 0; tap < DELTA_TAPS - 1; tap++) {
+            if (tap >= missing) saved(slot, tap) = past[tap].packed();
         }
     }
 
   private:
     // This lane's first column, or channel.
     __device__ int first_of(bool grouped) const {
-        const DeltaColumns columns = delta_columns(&job.net, key_head, grouped);
-        const int value = columns.value + (part - FIRST_VALUE) * job.net.value_size;
+        const DeltaColumns columns = delta_columns(&job.net, head.key_head, grouped);
+        const int value = columns.value + head.member * job.net.value_size;
         return (part == QUERY ? columns.query : part == KEY ? columns.key : value) + 4 * lane_id();
     }
 
-    __device__ Bf16 &saved(int slot, int channel, int tap) const {
+    __device__ uint2 &saved(int slot, int tap) const {
         const DeltaNet &net = job.net;
-        const int first =
-            min(part, FIRST_VALUE + 0) * net.key_size + max(part - FIRST_VALUE, 0) * net.value_size;
-        Bf16 *all = (Bf16 *)job.memory(slot, key_head, net.group);
-        return all[(first + 4 * lane_id() + channel) * (net.taps - 1) + tap - missing];
+        const int first = (tap - missing) * (2 * net.key_size + net.value_size) + part * net.key_size;
+        return ((uint2 *)(delta_past(&net, job.state(slot, head), head.member) + first))[lane_id()];
     }
 };
 

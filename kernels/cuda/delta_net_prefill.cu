@@ -6,9 +6,9 @@
 // and they read
 //     d Q S + P U,        where P = D * Q K^T.
 // T and P need no memory, so one kernel makes them for all stretches at once. A second walks through each
-// span. The memory stays in fp32, and only the products' operands are rounded. They are in fp16: seven
-// roundings lie between a token and its result, which is too many for bf16, and only values of 65,504 would
-// overflow.
+// span, with each of a memory's columns on its own, and a third normalises what they read. The memory stays in
+// fp32, and only the products' operands are rounded. They are in fp16: eight roundings lie between a token and
+// its result, which is too many for bf16, and only values of 65,504 would overflow.
 #include "kernels/cuda/delta_net.cuh"
 #include "kernels/cuda/shared_rows.cuh"
 #include "kernels/cuda/spans.cuh"
@@ -19,54 +19,70 @@ static_assert(TOKENS == WARP, "a lane has a token");
 using Heads = SharedRows<DELTA_SIZE, TOKENS>;
 using Sums = float[TOKENS / 8][4]; // 16 rows with a column for each token, laid out as in multiply_add
 
-static __device__ uint16_t *part_of(const DeltaJob &job, const DeltaWork &work, size_t token, int key_head,
-                                    int part) {
-    return work.parts +
-           ((token * job.net.key_heads + key_head) * (FIRST_VALUE + job.net.group) + part) * DELTA_SIZE;
-}
+// Where a head's rows of the DeltaWork start, from some token on.
+struct WorkRows {
+    uint16_t *parts[PARTS], *mixers;
+    float2 *decays;
 
-// Of a token's entry in work.log_decays, and its rows in work.mixers.
-static __device__ size_t entry_of(const DeltaJob &job, size_t token, int key_head, int member) {
-    return (token * job.net.key_heads + key_head) * job.net.group + member;
-}
+    __device__ WorkRows(const DeltaJob &job, const DeltaWork &work, Head head, int token) {
+        const size_t tokens = job.batch.token_count, entry = job.number_of(head) * tokens + token;
+#pragma unroll
+        for (int part = 0; part < PARTS; part++) {
+            const int plane = head.key_head * (VALUE + job.net.group) + part + (part == VALUE) * head.member;
+            parts[part] = work.parts + (plane * tokens + token) * DELTA_SIZE;
+        }
+        mixers = work.mixers + entry * 2 * TOKENS;
+        decays = (float2 *)work.decays + entry;
+    }
+};
 
 constexpr int MIXING_WARPS = 4;
 
 struct MixingBlock {
-    Heads heads[2];                            // by QUERY and KEY
-    float dots[2][TOKENS][TOKENS];             // of those with the keys
-    float lower[MIXING_WARPS][TOKENS][TOKENS]; // D * K K^T
+    Heads heads[2];                // by QUERY and KEY
+    float dots[2][TOKENS][TOKENS]; // of those with the keys
 };
 
 struct Stretch {
-    int first_token, count, key_head;
+    int first_token, count;
+    bool is_first; // of its span
 };
 
-// One warp convolves one part. `slot` is the state before the span, and `before` the span's earlier tokens.
+// One warp convolves one part. `slot` is the state before the span.
 static __device__ void convolve(MixingBlock &block, const DeltaJob &job, const DeltaWork &work,
-                                Stretch stretch, int part, int slot, int before) {
-    constexpr int AT_ONCE = 8;
-    Convolution convolution(job, stretch.key_head, part, before ? 0 : slot);
+                                Stretch stretch, Head head, int part, int slot) {
+    constexpr int AT_ONCE = 4, AHEAD = 2 * AT_ONCE;
+    Convolution convolution(job, head, part, stretch.is_first ? slot : 0);
+    const WorkRows rows(job, work, head, stretch.first_token);
+    uint2 *out = (uint2 *)(part == QUERY ? rows.parts[QUERY] : part == KEY ? rows.parts[KEY] : rows.parts[VALUE]) + lane_id();
+    auto input = [&](int row) { return convolution.input(stretch.first_token + row, row < stretch.count); };
     wait_for_inputs();
+    uint2 inputs[AHEAD];
 #pragma unroll
-    for (int back = DELTA_TAPS - 1; back > 0; back--) {
-        if (before) convolution.remember(convolution.input(stretch.first_token - back));
+    for (int i = 0; i < AHEAD; i++) inputs[i] = input(i);
+    if (!stretch.is_first) {
+#pragma unroll
+        for (int row = 1 - DELTA_TAPS; row < 0; row++) convolution.remember(input(row));
     }
-#pragma unroll 1
+#pragma unroll 2
     for (int first = 0; first < TOKENS; first += AT_ONCE) {
-        uint2 inputs[AT_ONCE];
-#pragma unroll
-        for (int i = 0; i < AT_ONCE; i++)
-            inputs[i] = convolution.input(stretch.first_token + min(first + i, stretch.count - 1));
+        Four results[AT_ONCE];
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) {
-            const int row = first + i;
-            const Four x = convolution.take(inputs[i]);
-            const uint2 pairs = {pack_fp16(x.values[0], x.values[1]), pack_fp16(x.values[2], x.values[3])};
-            if (row < stretch.count)
-                ((uint2 *)part_of(job, work, stretch.first_token + row, stretch.key_head, part))[lane_id()] =
-                    pairs;
-            if (part < FIRST_VALUE) (uint2 &)block.heads[part].pair(row, 4 * lane_id()) = pairs;
+            results[i] = convolution.take(inputs[i]);
+            inputs[i] = inputs[i + AT_ONCE];
+            inputs[i + AT_ONCE] = input(first + i + AHEAD);
+        }
+        if (part != VALUE) {
+#pragma unroll
+            for (Four &result : results) result = convolution.at_its_length(result);
+        }
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            const float *x = results[i].values;
+            const uint2 pairs = {pack_fp16(x[0], x[1]), pack_fp16(x[2], x[3])};
+            if (first + i < stretch.count) out[(first + i) * WARP] = pairs;
+            if (part != VALUE) (uint2 &)block.heads[part].pair(first + i, 4 * lane_id()) = pairs;
         }
     }
 }
@@ -86,170 +102,150 @@ static __device__ void dot_with_keys(MixingBlock &block) {
             sums[i / 4][i % 4];
 }
 
-// One warp makes T and P for a value head, a lane a column. Rows depend only on those above them.
+// One warp makes T and P for a value head, a lane a column. T is D * what it would be with no decay, and each
+// row of that depends only on those above it.
 static __device__ void make_mixers(MixingBlock &block, const DeltaJob &job, const DeltaWork &work,
-                                   Stretch stretch, int member) {
+                                   Stretch stretch, Head head) {
     const int lane = lane_id();
-    auto entry = [&](int row) { return entry_of(job, stretch.first_token + row, stretch.key_head, member); };
-    const float2 rates =
-        lane < stretch.count ? job.rates(stretch.first_token + lane, stretch.key_head, member) : float2{};
+    const WorkRows rows(job, work, head, stretch.first_token);
+    const float2 rates = lane < stretch.count ? Rates(job, stretch.first_token + lane, head).read() : float2{};
     // A decay of exactly 0 would make the later ratios NaN, and a very small one would cost them precision.
-    const float log_decay = running_sum(fmaxf(rates.x, -30));
-    if (lane < stretch.count) work.log_decays[entry(lane)] = log_decay;
-    auto &lower = block.lower[warp_id()];
-    __syncwarp();
-#pragma unroll 4
-    for (int row = 0; row < TOKENS; row++) {
-        const float exponent = __shfl_sync(ALL_LANES, log_decay, row) - log_decay,
-                    ratio = lane <= row ? __expf(exponent) : 0;
-        lower[row][lane] = ratio * block.dots[KEY][row][lane];
-        if (row < stretch.count)
-            work.mixers[(2 * entry(row) + 1) * TOKENS + lane] =
-                pack_fp16(ratio * block.dots[QUERY][row][lane], 0);
-    }
-    __syncwarp();
+    const float log_decay = running_sum(fmaxf(rates.x, -30) * (float)M_LOG2E),
+                last = __shfl_sync(ALL_LANES, log_decay, TOKENS - 1);
+    if (lane < stretch.count) rows.decays[lane] = {power_of_two(log_decay), power_of_two(last - log_decay)};
     float column[TOKENS];
 #pragma unroll
     for (int row = 0; row < TOKENS; row++) {
         float rest = row == lane;
 #pragma unroll
-        for (int i = 0; i < row; i++) rest -= lower[row][i] * column[i];
+        for (int i = 0; i < row; i++) rest -= block.dots[KEY][row][i] * column[i];
         column[row] = __shfl_sync(ALL_LANES, rates.y, row) * rest;
-        if (row < stretch.count) work.mixers[2 * entry(row) * TOKENS + lane] = pack_fp16(column[row], 0);
+        const float exponent = __shfl_sync(ALL_LANES, log_decay, row) - log_decay,
+                    ratio = power_of_two(lane <= row ? exponent : -INFINITY);
+        const uint32_t both = pack_fp16(ratio * column[row], ratio * block.dots[QUERY][row][lane]);
+        uint16_t *out = rows.mixers + 2 * row * TOKENS + lane;
+        if (row < stretch.count) out[0] = both, out[TOKENS] = both >> 16;
     }
 }
 
 // A block a stretch and key head. Bound by memory.
+template <int BLOCKS>
 static __global__
-__launch_bounds__(MIXING_WARPS *WARP) void mix_stretches(const __grid_constant__ DeltaJob job,
+__launch_bounds__(MIXING_WARPS *WARP, BLOCKS) void mix_stretches(const __grid_constant__ DeltaJob job,
                                                          const DeltaWork work) {
-    MixingBlock &block = shared_as<MixingBlock>();
+    __shared__ MixingBlock block;
     const Batch &batch = job.batch;
-    const int number = blockIdx.x / job.net.key_heads;
+    const int number = blockIdx.x / job.net.key_heads, key_head = blockIdx.x % job.net.key_heads;
+    const int warp = uniform(warp_id());
     let_next_kernel_start();
     int earlier;
     const int found = find_span(batch.spans, batch.decode_count, batch.span_count, number, earlier,
                                 [](const Span &span) { return CEIL_DIV(span.token_count, TOKENS); });
-    if (found == batch.span_count || !batch.states[found].to) return wait_for_inputs();
+    if (found == batch.span_count) return wait_for_inputs();
     const Span span = batch.spans[found];
-    const int before = (number - earlier) * TOKENS;
-    const Stretch stretch = {span.first_token + before, min(span.token_count - before, TOKENS),
-                             (int)blockIdx.x % job.net.key_heads};
-    for (int part = warp_id(); part < FIRST_VALUE + job.net.group; part += MIXING_WARPS)
-        convolve(block, job, work, stretch, part, batch.states[found].from, before);
+    const int before = (number - earlier) * TOKENS, slot = batch.states[found].from;
+    const Stretch stretch = {span.first_token + before, min(span.token_count - before, TOKENS), before == 0};
+#pragma unroll 1
+    for (int i = warp; i < VALUE + job.net.group; i += MIXING_WARPS)
+        convolve(block, job, work, stretch, {key_head, max(i - VALUE, 0)}, min(i, +VALUE), slot);
     wait_for_inputs();
     __syncthreads();
     dot_with_keys(block);
     __syncthreads();
-    for (int member = warp_id(); member < job.net.group; member += MIXING_WARPS)
-        make_mixers(block, job, work, stretch, member);
+    // Warps take turns, so that all of a multiprocessor's schedulers get some.
+#pragma unroll 1
+    for (int member = (warp + number) % MIXING_WARPS; member < job.net.group; member += MIXING_WARPS)
+        make_mixers(block, job, work, stretch, {key_head, member});
 }
 
-constexpr int WARPS = DELTA_SIZE / 16, THREADS = WARPS * WARP;
+constexpr int COPIERS = 4 * WARP, STAGES = 4;
 
-struct WalkingBlock {
-    // Rows past the span's end are zeros.
-    struct Stage {
-        Heads heads[FIRST_VALUE + 1];
-        SharedRows<2 * TOKENS, TOKENS> mixers; // T, then P
-        float log_decays[TOKENS];
-    } stages[2];
-    alignas(16) float reads[TOKENS][DELTA_SIZE + 4]; // padded, so that a warp's sums fall in different banks
+// Rows past the span's end are zeros.
+struct Stage {
+    Heads heads[2];                        // by QUERY and KEY
+    SharedRows<64, TOKENS> values;         // the block's columns
+    SharedRows<2 * TOKENS, TOKENS> mixers; // T, then P
+    float2 decays[TOKENS];
 };
 
 // One warp's 16 columns of a memory. They are its sums' rows, so that they can be the next product's operand.
 struct Columns {
+    const int first;
     float sums[CHUNKS][4] = {};
 
     // Calls visit(sum, its place in the memory) for those that exist.
     template <typename Visit>
     __device__ void for_each(const DeltaNet &net, float *memory, Visit visit) {
         if (!memory) return;
+        memory += lane_id() % 4 * 2 * net.value_size + first + lane_id() / 4;
 #pragma unroll
         for (int i = 0; i < 4 * CHUNKS; i++) {
-            const int key = i / 4 * 8 + lane_id() % 4 * 2 + i % 2,
-                      value = 16 * warp_id() + i % 4 / 2 * 8 + lane_id() / 4;
-            if (key < net.key_size && value < net.value_size)
+            const int key = i / 4 * 8 + i % 2, value = i % 4 / 2 * 8;
+            if (i / 4 * 8 < net.key_size && first + value < net.value_size)
                 visit(sums[i / 4][i % 4], memory[key * net.value_size + value]);
         }
     }
 
-    // Of sums[n][i] in Sums.
-    static __device__ int token_of(int n, int i) {
-        return 8 * n + lane_id() % 4 * 2 + i % 2;
+    // reads [TOKENS, 16] += 16 columns of `rows`, from a chunk on . operand^T
+    template <typename Rows>
+    static __device__ void add_reads(Sums &reads, Rows &rows, int chunk, uint4 operand, int first_token = 0) {
+#pragma unroll
+        for (int token = first_token; token < TOKENS; token += 16) {
+            const uint4 a = load_matrices(rows.at(token + lane_id() % 16, chunk + lane_id() / 16));
+            multiply_add<FP16>(reads[token / 8], a, operand.x, operand.z);
+            multiply_add<FP16>(reads[token / 8 + 1], a, operand.y, operand.w);
+        }
     }
 
-    // Everything here is the transpose of what the file's head describes.
-    __device__ void take(WalkingBlock &block, WalkingBlock::Stage &stage, int count) {
-        Sums missed = {}, read = {}, added = {};
+    // Here S, V and U are transposed. reads[2i + j] has the tokens from 16i and the columns from 8j.
+    __device__ void take(Sums &reads, Stage &stage, int count) {
+        Sums missed = {}, added = {};
 #pragma unroll
         for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
             const uint4 memory = as_operand<FP16>(sums[chunk], sums[chunk + 1]);
             multiply_by_rows<FP16>(missed, memory, stage.heads[KEY], chunk);
-            multiply_by_rows<FP16>(read, memory, stage.heads[QUERY], chunk);
+            add_reads(reads, stage.heads[QUERY], chunk, memory);
         }
+        const float decay = stage.decays[count - 1].x;
+#pragma unroll
+        for (int i = 0; i < 4 * CHUNKS; i++) sums[i / 4][i % 4] *= decay;
+        auto decays_of = [&](int n, int i) { return stage.decays[8 * n + lane_id() % 4 * 2 + i % 2]; };
 #pragma unroll
         for (int n = 0; n < TOKENS / 8; n += 2) {
-            const uint4 v =
-                load_matrices_transposed(stage.heads[FIRST_VALUE].pair_of_eights(n, 2 * warp_id()));
+            const uint4 v = load_matrices_transposed(stage.values.pair_of_eights(n, 2 * warp_id()));
             const uint32_t pairs[] = {v.x, v.y, v.z, v.w};
 #pragma unroll
             for (int i = 0; i < 8; i++) {
-                const float decay = __expf(stage.log_decays[token_of(n + i / 4, i)]);
                 float &sum = missed[n + i / 4][i % 4];
-                sum = widen_fp16(pairs[i / 2] >> i % 2 * 16) - decay * sum;
-                read[n + i / 4][i % 4] *= decay;
+                sum = widen_fp16(pairs[i / 2] >> i % 2 * 16) - decays_of(n + i / 4, i).x * sum;
+                reads[n + i / 4][i % 4] *= stage.decays[8 * n + i % 4 / 2 * 8 + lane_id() / 4].x;
             }
             multiply_by_rows<FP16>(added, as_operand<FP16>(missed[n], missed[n + 1]), stage.mixers, n);
         }
 #pragma unroll
-        for (int n = 0; n < TOKENS / 8; n += 2)
-            multiply_by_rows<FP16>(read, as_operand<FP16>(added[n], added[n + 1]), stage.mixers,
-                                   TOKENS / CHUNK + n);
-
-        const float last = stage.log_decays[count - 1], decay = __expf(last);
+        for (int n = 0; n < TOKENS / 8; n += 2) {
+            add_reads(reads, stage.mixers, TOKENS / CHUNK + n, as_operand<FP16>(added[n], added[n + 1]), 8 * n);
 #pragma unroll
-        for (int i = 0; i < TOKENS / 2; i++) {
-            const int token = token_of(i / 4, i);
-            block.reads[token][16 * warp_id() + i % 4 / 2 * 8 + lane_id() / 4] = read[i / 4][i % 4];
-            added[i / 4][i % 4] *= __expf(last - stage.log_decays[token]);
+            for (int i = 0; i < 8; i++) added[n + i / 4][i % 4] *= decays_of(n + i / 4, i).y;
+            add_weighted_rows<FP16>(sums, as_operand<FP16>(added[n], added[n + 1]), stage.heads[KEY], 8 * n, 0);
         }
-#pragma unroll
-        for (int i = 0; i < 4 * CHUNKS; i++) sums[i / 4][i % 4] *= decay;
-#pragma unroll
-        for (int n = 0; n < TOKENS / 8; n += 2)
-            add_weighted_rows<FP16>(sums, as_operand<FP16>(added[n], added[n + 1]), stage.heads[KEY], 8 * n,
-                                    0);
     }
 };
 
-static __device__ void fetch(WalkingBlock::Stage &stage, const DeltaJob &job, const DeltaWork &work,
-                             Stretch stretch, int member) {
-    if (stretch.count <= 0) return;
+// The copiers' share of a stretch's rows, which are STRIDE values apart.
+template <int STRIDE, int USED, typename Rows>
+static __device__ void fetch_rows(Rows &to, const uint16_t *from, int count, int copier) {
+    constexpr int AT_ONCE = COPIERS / USED;
+    const int own = copier / USED, chunk = copier % USED;
 #pragma unroll
-    for (int first = 0; first < TOKENS; first += THREADS / CHUNKS) {
-        const int row = first + threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS;
-#pragma unroll
-        for (int part = 0; part <= FIRST_VALUE; part++) {
-            const uint16_t *head = part_of(job, work, stretch.first_token + row, stretch.key_head,
-                                           part + (part == FIRST_VALUE) * member);
-            copy_chunk(stage.heads[part].at(row, chunk), head + chunk * CHUNK, row < stretch.count);
-        }
-    }
-    constexpr int MIXER_CHUNKS = 2 * TOKENS / CHUNK;
-    static_assert(TOKENS * MIXER_CHUNKS == THREADS, "a thread copies one");
-    const int row = threadIdx.x / MIXER_CHUNKS, chunk = threadIdx.x % MIXER_CHUNKS;
-    const size_t entry = entry_of(job, stretch.first_token + row, stretch.key_head, member);
-    copy_chunk(stage.mixers.at(row, chunk), work.mixers + 2 * entry * TOKENS + chunk * CHUNK,
-               row < stretch.count);
-    if (chunk == 0) copy_word(&stage.log_decays[row], work.log_decays + entry, row < stretch.count);
-    commit_copies();
+    for (int row = 0; row < TOKENS; row += AT_ONCE)
+        copy_chunk(to.at(own, chunk) + row * Rows::CHUNKS, from + own * STRIDE + chunk * CHUNK + row * STRIDE, own + row < count);
 }
 
 // One warp moves a part's convolution past the span. Only now has the first stretch read its old state.
-static __device__ void save_convolution(const DeltaJob &job, const Span &span, StateSlots slots, int key_head,
+static __device__ void save_convolution(const DeltaJob &job, const Span &span, StateSlots slots, Head head,
                                         int part) {
-    Convolution convolution(job, key_head, part, slots.from);
+    Convolution convolution(job, head, part, slots.from);
 #pragma unroll
     for (int back = DELTA_TAPS - 1; back > 0; back--) {
         if (back <= span.token_count)
@@ -259,63 +255,108 @@ static __device__ void save_convolution(const DeltaJob &job, const Span &span, S
     convolution.save(slots.snapshot);
 }
 
-// A block a span and value head. Bound by the latency of each stretch, and by reading shared memory.
-static __global__ __launch_bounds__(THREADS) void walk_spans(const __grid_constant__ DeltaJob job,
+// A block takes some columns of one value head of one span, and leaves what they read in `out`, in fp16. Its
+// last warps only copy. Bound by the latency of each stretch.
+template <int WALKERS>
+static __global__ __launch_bounds__(WALKERS * WARP + COPIERS) void walk_spans(const __grid_constant__ DeltaJob job,
                                                              const DeltaWork work) {
-    WalkingBlock &block = shared_as<WalkingBlock>();
-    const DeltaNet &net = job.net;
-    const int member = blockIdx.x % net.group, key_head = blockIdx.x / net.group % net.key_heads,
-              index = job.batch.decode_count + blockIdx.x / net.group / net.key_heads;
-    let_next_kernel_start();
+    constexpr int COLUMNS = 16 * WALKERS;
+    auto &stages = shared_as<Stage[STAGES]>();
+    const int shares = CEIL_DIV(job.net.value_size, COLUMNS), first_column = blockIdx.x % shares * COLUMNS,
+              index = job.batch.decode_count + blockIdx.x / shares / job.heads(), warp = uniform(warp_id());
+    const Head head = job.head(blockIdx.x / shares % job.heads());
     const Span span = job.batch.spans[index];
     const StateSlots slots = job.batch.states[index];
-    const int end = span.first_token + span.token_count;
+    Columns columns = {first_column + 16 * warp};
+    if (warp < WALKERS)
+        columns.for_each(job.net, job.memory(slots.from, head), [](float &sum, float &stored) { sum = stored; });
     wait_for_inputs();
-    if (!slots.to) {
-        for (int token = span.first_token + warp_id(); token < end; token += WARPS)
-            job.store(token, key_head, member, {});
-        return;
-    }
-    auto stretch_at = [&](int first) { return Stretch{first, min(end - first, TOKENS), key_head}; };
-    fetch(block.stages[0], job, work, stretch_at(span.first_token), member);
-    if (warp_id() == FIRST_VALUE || (warp_id() < FIRST_VALUE && member == 0))
-        save_convolution(job, span, slots, key_head, warp_id() + member);
-    Columns columns;
-    columns.for_each(net, job.memory(slots.from, key_head, member),
-                     [](float &sum, float &stored) { sum = stored; });
-    const Four gain = job.gain();
+    if (!slots.to) return;
 
+    const int copier = threadIdx.x - WALKERS * WARP, lane = lane_id();
+    const WorkRows rows(job, work, head, span.first_token);
+    Bf16 *out = job.out + (span.first_token + lane / 4) * job.widths.out + job.number_of(head) * job.net.value_size + columns.first + lane % 4 * 2;
+    if (first_column == 0 && warp >= WALKERS && warp - WALKERS < PARTS) save_convolution(job, span, slots, head, warp - WALKERS);
 #pragma unroll 1
-    for (int first = span.first_token, stage = 0; first < end; first += TOKENS, stage ^= 1) {
-        constexpr int ROWS = TOKENS / WARPS; // that a warp normalises
-        wait_for_copies<0>();
+    for (int ahead = 0, first = (1 - STAGES) * TOKENS; first < span.token_count; ahead += TOKENS, first += TOKENS) {
         __syncthreads();
-        fetch(block.stages[stage ^ 1], job, work, stretch_at(first + TOKENS), member);
-        const int own = ROWS * warp_id();
-        uint2 z[ROWS];
+        if (warp >= WALKERS) {
+            Stage &stage = stages[(unsigned)ahead / TOKENS % STAGES];
+            const int count = span.token_count - ahead;
+            if (count > 0) {
+                for (int part = QUERY; part <= KEY; part++)
+                    fetch_rows<DELTA_SIZE, CHUNKS>(stage.heads[part], rows.parts[part] + ahead * DELTA_SIZE, count, copier);
+                fetch_rows<DELTA_SIZE, COLUMNS / CHUNK>(stage.values, rows.parts[VALUE] + ahead * DELTA_SIZE + first_column, count, copier);
+                fetch_rows<2 * TOKENS, 2 * TOKENS / CHUNK>(stage.mixers, rows.mixers + ahead * 2 * TOKENS, count, copier);
+                if (copier < 2 * TOKENS)
+                    copy_word((float *)stage.decays + copier, (float *)(rows.decays + ahead) + copier, copier / 2 < count);
+            }
+            commit_copies();
+            wait_for_copies<STAGES - 2>();
+        } else if (first >= 0) {
+            const int count = min(span.token_count - first, TOKENS);
+            Sums reads = {};
+            columns.take(reads, stages[(unsigned)first / TOKENS % STAGES], count);
 #pragma unroll
-        for (int i = 0; i < ROWS; i++) z[i] = job.z(min(first + own + i, end - 1), key_head, member);
-        columns.take(block, block.stages[stage], stretch_at(first).count);
-        __syncthreads();
+            for (int row = 0; row < TOKENS; row += 8, out += 8 * job.widths.out) {
 #pragma unroll
-        for (int i = 0; i < ROWS; i++) {
-            const uint2 pairs = job.gated_norm(((const Four *)block.reads[own + i])[lane_id()], gain, z[i]);
-            if (first + own + i < end) job.store(first + own + i, key_head, member, pairs);
+                for (int j = 0; j < 2; j++) {
+                    const float *pair = &reads[row / 16 * 2 + j][row % 16 / 4];
+                    if (row + lane / 4 < count && columns.first + 8 * j < job.net.value_size)
+                        *(uint32_t *)(out + 8 * j) = pack_fp16(pair[0], pair[1]);
+                }
+            }
         }
     }
+    if (warp >= WALKERS) return;
     auto store = [](float &sum, float &stored) { stored = sum; };
-    columns.for_each(net, job.memory(slots.to, key_head, member), store);
-    columns.for_each(net, job.memory(slots.snapshot, key_head, member), store);
+    columns.for_each(job.net, job.memory(slots.to, head), store);
+    columns.for_each(job.net, job.memory(slots.snapshot, head), store);
+}
+
+constexpr int GATING_WARPS = 8, GATED_TOKENS = 8;
+
+// A warp takes a few tokens of one value head. Bound by memory.
+static __global__ __launch_bounds__(GATING_WARPS *WARP) void gate_reads(const __grid_constant__ DeltaJob job) {
+    const int number = blockIdx.x * GATING_WARPS + warp_id(), end = job.batch.token_count,
+              first = job.batch.decode_count + number / job.heads() * GATED_TOKENS;
+    const Head head = job.head(number % job.heads());
+    let_next_kernel_start();
+    const Four gain = job.gain();
+    wait_for_inputs();
+    if (first >= end) return;
+    uint2 reads[GATED_TOKENS], z[GATED_TOKENS];
+    int slots[GATED_TOKENS];
+#pragma unroll
+    for (int i = 0; i < GATED_TOKENS; i++) {
+        const int token = min(first + i, end - 1);
+        reads[i] = job.has_values() ? job.result(token, head) : uint2{};
+        z[i] = job.z(token, head);
+        slots[i] = job.batch.slots[token];
+    }
+#pragma unroll
+    for (int i = 0; i < GATED_TOKENS; i++) {
+        const Four read = {widen_fp16(reads[i].x), widen_fp16(reads[i].x >> 16), widen_fp16(reads[i].y), widen_fp16(reads[i].y >> 16)};
+        const uint2 result = job.gated_norm(read, gain, z[i]);
+        if (first + i < end && job.has_values()) job.result(first + i, head) = slots[i] < 0 ? uint2{} : result;
+    }
+}
+
+static int knob(const char *name, int usual) {
+    return getenv(name) ? atoi(getenv(name)) : usual;
 }
 
 void delta_net_prefill(CudaDevice *device, const DeltaJob &job) {
     const Batch &batch = job.batch;
     const DeltaWork work = delta_work_lay_out(device->scratch.work, batch.token_count, &job.net);
     INVARIANT(work.bytes <= device->scratch.work_bytes);
-    const int spans = batch.span_count - batch.decode_count,
-              stretches = (batch.token_count - batch.decode_count) / TOKENS + spans;
-    launch<mix_stretches>(device, {stretches * job.net.key_heads, MIXING_WARPS * WARP, sizeof(MixingBlock)},
-                          job, work);
-    launch<walk_spans>(device, {spans * job.net.key_heads * job.net.group, THREADS, sizeof(WalkingBlock)},
-                       job, work);
+    const int spans = batch.span_count - batch.decode_count, tokens = batch.token_count - batch.decode_count;
+    const Grid mixing = {(tokens / TOKENS + spans) * job.net.key_heads, MIXING_WARPS * WARP};
+    const int which = knob("WHICH", 7);
+    if (which & 1) knob("MIX", 6) == 6 ? launch<mix_stretches<6>>(device, mixing, job, work) : launch<mix_stretches<4>>(device, mixing, job, work);
+    if (which & 2) with_flag(knob("WALKERS", 2) == 2, [&](auto two) {
+        constexpr int WALKERS = two() ? 2 : 4;
+        launch<walk_spans<WALKERS>>(device, {spans * job.heads() * CEIL_DIV(job.net.value_size, 16 * WALKERS), WALKERS * WARP + COPIERS, knob("ALONE", 0) ? 120 << 10 : sizeof(Stage[STAGES])}, job, work);
+    });
+    if (which & 4) launch<gate_reads>(device, {CEIL_DIV(CEIL_DIV(tokens, GATED_TOKENS) * job.heads(), GATING_WARPS), GATING_WARPS * WARP}, job);
 }

@@ -8,6 +8,6 @@ DeltaWork delta_work_lay_out(void *memory, size_t tokens, const DeltaNet *net) {
     size_t heads = tokens * net->key_heads;
     work.parts = layout_take(layout, heads * (2 + net->group) * DELTA_SIZE, sizeof(uint16_t));
     work.mixers = layout_take(layout, heads * net->group * 2 * DELTA_TOKENS, sizeof(uint16_t));
-    work.log_decays = layout_take(layout, heads * net->group, sizeof(float));
+    work.decays = layout_take(layout, heads * net->group * 2, sizeof(float));
     return work;
 }

@@ -14,10 +14,14 @@ static void randomize_slot(Pair *pair, const DeltaNet *net, char *slot) {
     for (int head = 0; head < net->key_heads; head++) {
         float *memories = (float *)(slot + head * delta_head_bytes(net));
         for (size_t i = 0; i < memory_count(net); i++) memories[i] = dummy_weight(seed + head, i, 0, 0.5F);
-        Bf16 *past = (Bf16 *)(memories + memory_count(net)),
-             *end = (Bf16 *)((char *)memories + delta_head_bytes(net));
-        for (size_t i = 0; past + i < end; i++)
-            past[i] = bf16_from_float(dummy_weight(~seed + head, i, 0, 1.7F));
+        // The value heads of a group remember the same queries and keys.
+        int keys = 2 * net->key_size, width = keys + net->value_size;
+        for (int member = 0; member < net->group; member++) {
+            for (int i = 0; i < (net->taps - 1) * width; i++) {
+                uint64_t own = ~seed + head * net->group + (i % width < keys ? 0 : member);
+                delta_past(net, memories, member)[i] = bf16_from_float(dummy_weight(own, i, 0, 1.7F));
+            }
+        }
     }
 }
 
