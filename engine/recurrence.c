@@ -1,5 +1,5 @@
-// A share that ends with a block leaves a snapshot there, if a slot is free. Prompts are cut so that this
-// happens where later ones are likely to go on.
+// A share can leave one snapshot, if a slot is free: near the end of its prompt, or else at its own end if
+// that ends a block.
 #include "engine/recurrence.h"
 
 // The next turn of a chat may spell a prompt's last tokens otherwise, as when a template opens a thought.
@@ -12,13 +12,19 @@ static int cut_at(int position, int first, int count) {
     return position > first && position < first + count ? position - first : count;
 }
 
+// Where the prompt's own snapshot goes.
+static int stable_end(const BlockPool *pool, const Sequence *sequence) {
+    return (sequence->request.prompt_count - UNSTABLE_TAIL) / pool->block_size * pool->block_size;
+}
+
 int recurrence_cut(const BlockPool *pool, const Sequence *sequence, int count, bool uses_cache) {
-    int first = sequence->computed, size = pool->block_size;
+    int first = sequence->computed;
     if (sequence->matcher) count = cut_at(sequence_length(sequence) - 1, first, count);
     if (!uses_cache) return count;
-    count = cut_at((sequence->request.prompt_count - UNSTABLE_TAIL) / size * size, first, count);
-    // Here it parts from an earlier sequence, as after a system prompt.
-    return cut_at(sequence->table.known_count * size, first, count);
+    // Here it parts from an earlier sequence, as after a system prompt. That snapshot needs a share of its
+    // own.
+    int parting = sequence->table.known_count * pool->block_size;
+    return parting < stable_end(pool, sequence) ? cut_at(parting, first, count) : count;
 }
 
 void recurrence_undo(Sequence *sequence) {
@@ -38,18 +44,20 @@ void recurrence_place(BlockPool *pool, Share *share, bool uses_cache) {
     if (table->keeps_last_state) recurrence_undo(share->sequence); // its two slots take turns
     share->states.to = table->state;
 
-    int end = share->first + share->count, outdated = end - KEPT_IN_REPLY * pool->block_size;
+    int before = cut_at(stable_end(pool, share->sequence), share->first, share->count);
+    int end = share->first + before, outdated = end - KEPT_IN_REPLY * pool->block_size;
     if (!uses_cache || end % pool->block_size != 0) return;
     if (outdated > share->sequence->request.prompt_count)
         states_forget(&pool->states, snapshot_after(pool, table, outdated));
     int32_t *keeper = snapshot_after(pool, table, end);
     if (*keeper || pool->states.free_count == 0) return;
     share->states.snapshot = table->written_snapshot = states_take(&pool->states, keeper);
+    share->states.tail = share->count - before;
 }
 
 bool recurrence_leaves_snapshot_for(const Share *share, const Sequence *other, int skippable) {
     const Sequence *owner = share->sequence;
-    int end = share->first + share->count;
+    int end = share->first + share->count - share->states.tail;
     return share->states.snapshot && end > other->computed && end <= skippable &&
            end <= (int)owner->tokens.count && owner->table.scope == other->table.scope &&
            memcmp(owner->tokens.items, other->tokens.items, end * sizeof(int32_t)) == 0;

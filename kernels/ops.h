@@ -59,7 +59,8 @@ typedef struct {
 typedef struct {
     int32_t from;     // the state before its tokens, which may be `to`; none is all zeros
     int32_t to;       // gets the state after them; none for padding
-    int32_t snapshot; // gets a copy of that
+    int32_t snapshot; // gets the state before the last `tail` of them
+    int32_t tail;     // fewer than all, and 0 without a snapshot
 } StateSlots;
 
 // One step: a flat batch of tokens, in which any sequence may have any number.
@@ -122,7 +123,8 @@ typedef struct {
 // in bf16. Each has its own copy of the past queries and keys, so that it can move on without the others.
 static inline size_t delta_head_bytes(const DeltaNet *net) {
     size_t keys = net->key_size, values = net->value_size;
-    return net->group * (keys * values * sizeof(float) + (2 * keys + values) * (net->taps - 1) * sizeof(Bf16));
+    return net->group *
+           (keys * values * sizeof(float) + (2 * keys + values) * (net->taps - 1) * sizeof(Bf16));
 }
 
 enum { MAX_LATENT_RANK = 4096 };

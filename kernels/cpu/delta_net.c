@@ -104,10 +104,12 @@ void cpu_delta_net(Device *device, Bf16 *out, const Bf16 *qkvz, const Bf16 *ba, 
             if (!slots.from) memset(state, 0, bytes);
             if (slots.from && slots.from != slots.to)
                 memcpy(state, state_of(states, net, slots.from, head), bytes);
-            for (size_t row = first; row < end; row++)
+            for (size_t row = first; row < end; row++) {
                 take_token(out + row * widths.out, qkvz + row * widths.qkvz, ba + row * widths.ba, state, net,
                            head);
-            if (slots.snapshot) memcpy(state_of(states, net, slots.snapshot, head), state, bytes);
+                if (slots.snapshot && row + 1 + slots.tail == end)
+                    memcpy(state_of(states, net, slots.snapshot, head), state, bytes);
+            }
         }
     }
 }

@@ -155,6 +155,17 @@ struct Convolution {
         past[DELTA_TAPS - 2] = Four::of(input);
     }
 
+    // Moves past the tokens from `first` to `end`.
+    __device__ void skip(int first, int end) {
+        uint2 inputs[DELTA_TAPS];
+#pragma unroll
+        for (int back = 1; back < DELTA_TAPS; back++) inputs[back] = input(end - back, end - back >= first);
+#pragma unroll
+        for (int back = DELTA_TAPS - 1; back > 0; back--) {
+            if (end - back >= first) remember(inputs[back]);
+        }
+    }
+
     // The next token's part.
     __device__ Four take(uint2 input) {
         Four result;

@@ -43,16 +43,35 @@ struct MixingBlock {
     float dots[2][TOKENS][TOKENS]; // of those with the keys
 };
 
+// A span is in two pieces, before and after its snapshot, so that a stretch ends there. The second may be empty.
+struct Pieces {
+    int first, middle, end; // rows of the batch
+
+    __device__ Pieces(const Batch &batch, int index)
+        : first(batch.spans[index].first_token), end(first + batch.spans[index].token_count) {
+        middle = end - batch.states[index].tail;
+    }
+
+    __device__ int stretches() const {
+        return CEIL_DIV(middle - first, TOKENS) + CEIL_DIV(end - middle, TOKENS);
+    }
+};
+
 struct Stretch {
-    int first_token, count;
-    bool is_first; // of its span
+    int span_start, first_token, count;
+
+    __device__ Stretch(const Pieces &span, int number) : span_start(span.first) {
+        const int late = number - CEIL_DIV(span.middle - span.first, TOKENS);
+        first_token = late < 0 ? span.first + number * TOKENS : span.middle + late * TOKENS;
+        count = min((late < 0 ? span.middle : span.end) - first_token, TOKENS);
+    }
 };
 
 // One warp convolves one part. `slot` is the state before the span.
 static __device__ void convolve(MixingBlock &block, const DeltaJob &job, const DeltaWork &work,
                                 Stretch stretch, Head head, int part, int slot) {
     constexpr int AT_ONCE = 4, AHEAD = 2 * AT_ONCE;
-    Convolution convolution(job, head, part, stretch.is_first ? slot : 0);
+    Convolution convolution(job, head, part, slot);
     const WorkRows rows(job, work, head, stretch.first_token);
     uint2 *out = (uint2 *)(part == QUERY ? rows.parts[QUERY] : part == KEY ? rows.parts[KEY] : rows.parts[VALUE]) + lane_id();
     auto input = [&](int row) { return convolution.input(stretch.first_token + row, row < stretch.count); };
@@ -60,10 +79,7 @@ static __device__ void convolve(MixingBlock &block, const DeltaJob &job, const D
     uint2 inputs[AHEAD];
 #pragma unroll
     for (int i = 0; i < AHEAD; i++) inputs[i] = input(i);
-    if (!stretch.is_first) {
-#pragma unroll
-        for (int row = 1 - DELTA_TAPS; row < 0; row++) convolution.remember(input(row));
-    }
+    convolution.skip(stretch.span_start, stretch.first_token);
 #pragma unroll 2
     for (int first = 0; first < TOKENS; first += AT_ONCE) {
         Four results[AT_ONCE];
@@ -140,14 +156,12 @@ __launch_bounds__(MIXING_WARPS *WARP, BLOCKS) void mix_stretches(const __grid_co
     let_next_kernel_start();
     int earlier;
     const int found = find_span(batch.spans, batch.decode_count, batch.span_count, number, earlier,
-                                [](const Span &span) { return CEIL_DIV(span.token_count, TOKENS); });
+                                [&](const Span &span) { return Pieces(batch, &span - batch.spans).stretches(); });
     if (found == batch.span_count) return wait_for_inputs();
-    const Span span = batch.spans[found];
-    const int before = (number - earlier) * TOKENS, slot = batch.states[found].from;
-    const Stretch stretch = {span.first_token + before, min(span.token_count - before, TOKENS), before == 0};
+    const Stretch stretch(Pieces(batch, found), number - earlier);
 #pragma unroll 1
     for (int i = warp; i < VALUE + job.net.group; i += MIXING_WARPS)
-        convolve(block, job, work, stretch, {key_head, max(i - VALUE, 0)}, min(i, +VALUE), slot);
+        convolve(block, job, work, stretch, {key_head, max(i - VALUE, 0)}, min(i, +VALUE), batch.states[found].from);
     wait_for_inputs();
     __syncthreads();
     dot_with_keys(block);
@@ -242,59 +256,45 @@ static __device__ void fetch_rows(Rows &to, const uint16_t *from, int count, int
         copy_chunk(to.at(own, chunk) + row * Rows::CHUNKS, from + own * STRIDE + chunk * CHUNK + row * STRIDE, own + row < count);
 }
 
-// One warp moves a part's convolution past the span. Only now has the first stretch read its old state.
-static __device__ void save_convolution(const DeltaJob &job, const Span &span, StateSlots slots, Head head,
+// One warp moves a part's convolution past the span. Only now have the first stretches read its old state.
+static __device__ void save_convolution(const DeltaJob &job, const Pieces &span, StateSlots slots, Head head,
                                         int part) {
     Convolution convolution(job, head, part, slots.from);
-#pragma unroll
-    for (int back = DELTA_TAPS - 1; back > 0; back--) {
-        if (back <= span.token_count)
-            convolution.remember(convolution.input(span.first_token + span.token_count - back));
-    }
-    convolution.save(slots.to);
+    convolution.skip(span.first, span.middle);
     convolution.save(slots.snapshot);
+    convolution.skip(span.middle, span.end);
+    convolution.save(slots.to);
 }
 
-// A block takes some columns of one value head of one span, and leaves what they read in `out`, in fp16. Its
-// last warps only copy. Bound by the latency of each stretch.
-template <int WALKERS>
-static __global__ __launch_bounds__(WALKERS * WARP + COPIERS) void walk_spans(const __grid_constant__ DeltaJob job,
-                                                             const DeltaWork work) {
-    constexpr int COLUMNS = 16 * WALKERS;
-    auto &stages = shared_as<Stage[STAGES]>();
-    const int shares = CEIL_DIV(job.net.value_size, COLUMNS), first_column = blockIdx.x % shares * COLUMNS,
-              index = job.batch.decode_count + blockIdx.x / shares / job.heads(), warp = uniform(warp_id());
-    const Head head = job.head(blockIdx.x / shares % job.heads());
-    const Span span = job.batch.spans[index];
-    const StateSlots slots = job.batch.states[index];
-    Columns columns = {first_column + 16 * warp};
-    if (warp < WALKERS)
-        columns.for_each(job.net, job.memory(slots.from, head), [](float &sum, float &stored) { sum = stored; });
-    wait_for_inputs();
-    if (!slots.to) return;
+// The stretch that starts `ahead` tokens into the rows, of which `count` are left there.
+template <int COLUMNS>
+static __device__ void fetch(Stage &stage, const WorkRows &rows, int ahead, int count, int first_column) {
+    const int copier = threadIdx.x % COPIERS;
+    for (int part = QUERY; part <= KEY; part++)
+        fetch_rows<DELTA_SIZE, CHUNKS>(stage.heads[part], rows.parts[part] + ahead * DELTA_SIZE, count, copier);
+    fetch_rows<DELTA_SIZE, COLUMNS / CHUNK>(stage.values, rows.parts[VALUE] + ahead * DELTA_SIZE + first_column, count, copier);
+    fetch_rows<2 * TOKENS, 2 * TOKENS / CHUNK>(stage.mixers, rows.mixers + ahead * 2 * TOKENS, count, copier);
+    if (copier < 2 * TOKENS)
+        copy_word((float *)stage.decays + copier, (float *)(rows.decays + ahead) + copier, copier / 2 < count);
+}
 
-    const int copier = threadIdx.x - WALKERS * WARP, lane = lane_id();
-    const WorkRows rows(job, work, head, span.first_token);
-    Bf16 *out = job.out + (span.first_token + lane / 4) * job.widths.out + job.number_of(head) * job.net.value_size + columns.first + lane % 4 * 2;
-    if (first_column == 0 && warp >= WALKERS && warp - WALKERS < PARTS) save_convolution(job, span, slots, head, warp - WALKERS);
+// Leaves what the columns read in `out`, in fp16.
+template <int WALKERS>
+static __device__ void walk(Columns &columns, const DeltaJob &job, const DeltaWork &work, Head head, int first_token, int token_count) {
+    auto &stages = shared_as<Stage[STAGES]>();
+    const int warp = uniform(warp_id()), lane = lane_id();
+    const WorkRows rows(job, work, head, first_token);
+    Bf16 *out = job.out + (first_token + lane / 4) * job.widths.out + job.number_of(head) * job.net.value_size + columns.first + lane % 4 * 2;
 #pragma unroll 1
-    for (int ahead = 0, first = (1 - STAGES) * TOKENS; first < span.token_count; ahead += TOKENS, first += TOKENS) {
+    for (int ahead = 0, first = (1 - STAGES) * TOKENS; first < token_count; ahead += TOKENS, first += TOKENS) {
         __syncthreads();
         if (warp >= WALKERS) {
-            Stage &stage = stages[(unsigned)ahead / TOKENS % STAGES];
-            const int count = span.token_count - ahead;
-            if (count > 0) {
-                for (int part = QUERY; part <= KEY; part++)
-                    fetch_rows<DELTA_SIZE, CHUNKS>(stage.heads[part], rows.parts[part] + ahead * DELTA_SIZE, count, copier);
-                fetch_rows<DELTA_SIZE, COLUMNS / CHUNK>(stage.values, rows.parts[VALUE] + ahead * DELTA_SIZE + first_column, count, copier);
-                fetch_rows<2 * TOKENS, 2 * TOKENS / CHUNK>(stage.mixers, rows.mixers + ahead * 2 * TOKENS, count, copier);
-                if (copier < 2 * TOKENS)
-                    copy_word((float *)stage.decays + copier, (float *)(rows.decays + ahead) + copier, copier / 2 < count);
-            }
+            if (ahead < token_count)
+                fetch<16 * WALKERS>(stages[(unsigned)ahead / TOKENS % STAGES], rows, ahead, token_count - ahead, columns.first - 16 * warp);
             commit_copies();
             wait_for_copies<STAGES - 2>();
         } else if (first >= 0) {
-            const int count = min(span.token_count - first, TOKENS);
+            const int count = min(token_count - first, TOKENS);
             Sums reads = {};
             columns.take(reads, stages[(unsigned)first / TOKENS % STAGES], count);
 #pragma unroll
@@ -308,10 +308,31 @@ static __global__ __launch_bounds__(WALKERS * WARP + COPIERS) void walk_spans(co
             }
         }
     }
-    if (warp >= WALKERS) return;
-    auto store = [](float &sum, float &stored) { stored = sum; };
-    columns.for_each(job.net, job.memory(slots.to, head), store);
-    columns.for_each(job.net, job.memory(slots.snapshot, head), store);
+}
+
+// A block takes some columns of one value head of one span. Its last warps only copy. Bound by the latency of
+// each stretch.
+template <int WALKERS>
+static __global__ __launch_bounds__(WALKERS * WARP + COPIERS) void walk_spans(const __grid_constant__ DeltaJob job,
+                                                             const DeltaWork work) {
+    constexpr int COLUMNS = 16 * WALKERS;
+    const int shares = CEIL_DIV(job.net.value_size, COLUMNS), first_column = blockIdx.x % shares * COLUMNS,
+              index = job.batch.decode_count + blockIdx.x / shares / job.heads(), warp = uniform(warp_id());
+    const Head head = job.head(blockIdx.x / shares % job.heads());
+    const Pieces span(job.batch, index);
+    const StateSlots slots = job.batch.states[index];
+    auto memory = [&](int slot) { return job.memory(warp < WALKERS ? slot : 0, head); };
+    Columns columns = {first_column + 16 * warp};
+    columns.for_each(job.net, memory(slots.from), [](float &sum, float &stored) { sum = stored; });
+    wait_for_inputs();
+    if (!slots.to) return;
+    if (first_column == 0 && warp >= WALKERS && warp - WALKERS < PARTS) save_convolution(job, span, slots, head, warp - WALKERS);
+#pragma unroll 1
+    for (int is_tail = 0; is_tail < 2; is_tail++) {
+        const int first = is_tail ? span.middle : span.first, end = is_tail ? span.end : span.middle;
+        walk<WALKERS>(columns, job, work, head, first, end - first);
+        columns.for_each(job.net, memory(is_tail ? slots.to : slots.snapshot), [](float &sum, float &stored) { stored = sum; });
+    }
 }
 
 constexpr int GATING_WARPS = 8, GATED_TOKENS = 8;
@@ -351,7 +372,7 @@ void delta_net_prefill(CudaDevice *device, const DeltaJob &job) {
     const DeltaWork work = delta_work_lay_out(device->scratch.work, batch.token_count, &job.net);
     INVARIANT(work.bytes <= device->scratch.work_bytes);
     const int spans = batch.span_count - batch.decode_count, tokens = batch.token_count - batch.decode_count;
-    const Grid mixing = {(tokens / TOKENS + spans) * job.net.key_heads, MIXING_WARPS * WARP};
+    const Grid mixing = {(tokens / TOKENS + 2 * spans) * job.net.key_heads, MIXING_WARPS * WARP};
     const int which = knob("WHICH", 7);
     if (which & 1) knob("MIX", 6) == 6 ? launch<mix_stretches<6>>(device, mixing, job, work) : launch<mix_stretches<4>>(device, mixing, job, work);
     if (which & 2) with_flag(knob("WALKERS", 2) == 2, [&](auto two) {

@@ -13,9 +13,9 @@ static inline bool gpu_takes_delta_net(const DeltaNet *net) {
 // For the stretches of DELTA_TOKENS that delta_net_prefill.cu describes. The first two are in fp16.
 typedef struct {
     size_t bytes;
-    uint16_t *parts;   // [key_heads, 2 + group, tokens, DELTA_SIZE]: convolved queries, keys and values
-    uint16_t *mixers;  // [value heads, tokens, 2, DELTA_TOKENS]: the token's rows of T and P
-    float *decays; // [value heads, tokens, 2]: from the start of its stretch, and until the end
+    uint16_t *parts;  // [key_heads, 2 + group, tokens, DELTA_SIZE]: convolved queries, keys and values
+    uint16_t *mixers; // [value heads, tokens, 2, DELTA_TOKENS]: the token's rows of T and P
+    float *decays;    // [value heads, tokens, 2]: from the start of its stretch, and until the end
 } DeltaWork;
 
 // With no memory, it only counts.

@@ -142,7 +142,9 @@ static void run_entry(FakeRunner *runner, FakeStep *step, const PlanEntry *entry
         ARRAY_PUSH(&step->outcome->prompt_scores, score(digest, next));
     }
     write_state(runner, step, entry->states.to, (Slot){digest, entry->sampling.top_k});
-    write_state(runner, step, entry->states.snapshot, (Slot){digest, entry->sampling.top_k});
+    CHECK(entry->states.tail >= 0 && entry->states.tail < (entry->states.snapshot ? entry->token_count : 1));
+    write_state(runner, step, entry->states.snapshot,
+                *slot_of(runner, table, entry->length - 1 - entry->states.tail));
     if (!entry->draws) return;
     CHECK(entry->first_bias + entry->bias_count <= runner->limits.bias_room);
     uint64_t seed = biased_seed(entry->sampling.seed, runner->biases + entry->first_bias, entry->bias_count);

@@ -283,11 +283,31 @@ static void with_states_a_second_turn_resumes_after_the_reply_or_the_prompt(void
     scheduler_close(&scheduler);
 }
 
+static void with_states_a_prompt_and_its_snapshot_take_one_step(void) {
+    start_with_states(8);
+    Reply reply = {0};
+    add(&reply, 1, 42, 1);
+    CHECK(run_to_the_end() == 1);
+    CHECK(cached_count_of(1, 42) == 32);
+    scheduler_close(&scheduler);
+}
+
+// Of a prompt that is like the others up to its token 25.
+static int cached_count_of_question(int32_t question) {
+    const int32_t prompt[LONGEST] = {[25] = question};
+    Reply reply = {0};
+    GenerationRequest request = {
+        .prompt = prompt, .prompt_count = 48, .max_tokens = 1, .top_logprobs = -1, .owner = &reply};
+    scheduler_add(&scheduler, sequence_new(&request));
+    run_to_the_end();
+    return reply.cached_count;
+}
+
 static void with_states_a_snapshot_is_left_where_prompts_part(void) {
     start_with_states(8);
-    CHECK(cached_count_of(1, 63) == 0);
-    CHECK(cached_count_of(1, 27) == 0, "its blocks are there, but no state");
-    CHECK(cached_count_of(1, 26) == 24);
+    CHECK(cached_count_of_question(1) == 0);
+    CHECK(cached_count_of_question(2) == 0, "its blocks are there, but no state");
+    CHECK(cached_count_of_question(3) == 24);
     scheduler_close(&scheduler);
 }
 
@@ -295,7 +315,7 @@ static void with_states_equal_prompts_wait_for_one_snapshot(void) {
     start_with_states(8);
     Reply replies[3] = {0};
     for (int i = 0; i < 3; i++) add(&replies[i], 1, 42, 1);
-    CHECK(run_to_the_end() == 2 && scheduler.totals.step_tokens == 32 + 3 * 10);
+    CHECK(run_to_the_end() == 2 && scheduler.totals.step_tokens == 42 + 2 * 10);
     scheduler_close(&scheduler);
 }
 
@@ -314,6 +334,7 @@ int main(void) {
     only_failures_with_no_progress_between_count();
     suspects_run_alone_and_only_the_cause_fails();
     with_states_a_second_turn_resumes_after_the_reply_or_the_prompt();
+    with_states_a_prompt_and_its_snapshot_take_one_step();
     with_states_a_snapshot_is_left_where_prompts_part();
     with_states_equal_prompts_wait_for_one_snapshot();
     plan_free(&plan);

@@ -25,13 +25,15 @@ static void randomize_slot(Pair *pair, const DeltaNet *net, char *slot) {
     }
 }
 
-// Spans take turns at going on in place, going on in another slot, and leaving a snapshot.
-static Twin choose_slots(Pair *pair, const DeltaNet *net, Twin states, const SpanShape *spans, int count) {
+// Spans take turns at going on in place, going on in another slot, and leaving a snapshot before
+// `tail` tokens, or after their first.
+static Twin choose_slots(Pair *pair, const DeltaNet *net, Twin states, const SpanShape *spans, int count,
+                         int tail) {
     Twin twin = twin_new(pair, count, sizeof(StateSlots));
     for (int i = 0; i < count; i++) {
         int first = 1 + SLOTS_A_SPAN * i;
         StateSlots slots = {spans[i].length > spans[i].token_count ? first : 0, first + i % 2,
-                            i % 3 ? 0 : first + 2};
+                            i % 3 ? 0 : first + 2, i % 3 ? 0 : MIN(tail, spans[i].token_count - 1)};
         ((StateSlots *)twin.on[CPU])[i] = spans[i].length ? slots : (StateSlots){0};
         if (slots.from)
             randomize_slot(pair, net,
@@ -55,9 +57,10 @@ static void check_states(Pair *pair, const DeltaNet *net, Twin states, float tol
     }
 }
 
-static void check_delta_net(Pair *pair, DeltaNet net, const char *mix, const SpanShape *spans, int count) {
-    NAME_CASE(pair, "delta net, %s, %d x %d heads of %d x %d, %d taps", mix, net.key_heads, net.group,
-              net.key_size, net.value_size, net.taps);
+static void check_delta_net(Pair *pair, DeltaNet net, const char *mix, const SpanShape *spans, int count,
+                            int tail) {
+    NAME_CASE(pair, "delta net, %s, %d x %d heads of %d x %d, %d taps, tail of %d", mix, net.key_heads,
+              net.group, net.key_size, net.value_size, net.taps, tail);
     TwinBatch batch = twin_batch(pair, spans, count, 16, 1);
     size_t tokens = batch.on[CPU].token_count, heads = (size_t)net.key_heads * net.group;
     DeltaWidths widths = delta_widths(&net);
@@ -70,7 +73,7 @@ static void check_delta_net(Pair *pair, DeltaNet net, const char *mix, const Spa
     Twin gain = twin_random_bf16(pair, net.value_size, 1, 0.5F),
          out = twin_new(pair, tokens * widths.out, sizeof(Bf16));
     Twin states = twin_new(pair, (size_t)SLOTS_A_SPAN * count * net.key_heads, delta_head_bytes(&net));
-    Twin slots = choose_slots(pair, &net, states, spans, count);
+    Twin slots = choose_slots(pair, &net, states, spans, count, tail);
     for (Side side = CPU; side <= GPU; side++) {
         net.convolution = convolution.on[side];
         net.log_rate = log_rate.on[side];
@@ -98,14 +101,17 @@ void test_delta_net(Pair *pair) {
     const SpanShape streams[] = {{1, 9}, {1, 2}, {1, 0}, {1, 300}, {1, 1}};
     const SpanShape mixed[] = {{1, 300}, {1, 0},    {2, 7}, {1, 77}, {32, 32},
                                {1, 0},   {33, 420}, {2, 2}, {95, 96}};
+    const SpanShape snapshots[] = {{39, 50}, {1, 4}, {2, 2}, {3, 3}};
     const SpanShape long_prefill[] = {{1100, 1100}};
 
-#define CHECK_MIX(mix) check_delta_net(pair, nets[i], #mix, mix, COUNT_OF(mix))
+#define CHECK_MIX(mix, tail) check_delta_net(pair, nets[i], #mix, mix, COUNT_OF(mix), tail)
     for (size_t i = 0; i < (pair->quick ? 4 : COUNT_OF(nets)); i++) {
-        CHECK_MIX(first_token);
-        CHECK_MIX(padding);
-        CHECK_MIX(streams);
-        CHECK_MIX(mixed);
-        if (!pair->quick) CHECK_MIX(long_prefill);
+        CHECK_MIX(first_token, 0);
+        CHECK_MIX(padding, 0);
+        CHECK_MIX(streams, 0);
+        CHECK_MIX(mixed, 0);
+        CHECK_MIX(snapshots, 2);
+        CHECK_MIX(snapshots, 37);
+        if (!pair->quick) CHECK_MIX(long_prefill, 12);
     }
 }
