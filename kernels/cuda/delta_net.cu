@@ -1,7 +1,7 @@
 // A delta net's step for spans of one token. Bound by reading and writing the memories.
 //
-// A block takes one value head of one span. A warp holds some rows of its memory in registers, and a lane four
-// columns of them. They are on their way before the kernel waits for its inputs.
+// A block takes one value head of one span. A warp holds some rows of its memory in registers, and a lane
+// four columns of them. They are on their way before the kernel waits for its inputs.
 #include "kernels/cuda/delta_net.cuh"
 
 constexpr int WARP_ROWS = 16, WARPS = DELTA_SIZE / WARP_ROWS;
@@ -19,7 +19,8 @@ struct MemoryRows {
         memory += first * job.net.value_size + 4 * lane_id();
 #pragma unroll
         for (int i = 0; i < WARP_ROWS; i++) {
-            if (first + i / CHUNK * CHUNK < job.net.key_size) visit(rows[i], *(Four *)(memory + i * job.net.value_size));
+            if (first + i / CHUNK * CHUNK < job.net.key_size)
+                visit(rows[i], *(Four *)(memory + i * job.net.value_size));
         }
     }
 
@@ -50,7 +51,8 @@ struct TokenBlock {
 };
 
 // Each warp prepares its part of the token, if any, and waits for the kernel's inputs.
-static __device__ void prepare_token(TokenBlock &block, const DeltaJob &job, int token, Head head, StateSlots slots) {
+static __device__ void prepare_token(TokenBlock &block, const DeltaJob &job, int token, Head head,
+                                     StateSlots slots) {
     if (warp_id() < PARTS) {
         Convolution convolution(job, head, warp_id(), slots.from);
         wait_for_inputs();
@@ -115,7 +117,7 @@ void cuda_delta_net(Device *base, Bf16 *out, const Bf16 *qkvz, const Bf16 *ba, v
     INVARIANT(gpu_takes_delta_net(net));
     const DeltaJob job = {
         out, qkvz, ba, (char *)states, *net, *batch, delta_widths(net), delta_head_bytes(net)};
-    if (getenv("DL1")) device->shared_percent = atoi(getenv("DL1"));
+    if (batch->decode_count > FEW_ROWS) device->shared_percent = SOME_L1; // its loads wait there
     if (batch->decode_count > 0)
         launch<step_memories>(device, {batch->decode_count * job.heads(), WARPS * WARP}, job);
     if (batch->span_count > batch->decode_count) delta_net_prefill(device, job);

@@ -132,7 +132,8 @@ struct Convolution {
     Four weights[DELTA_TAPS] = {}, past[DELTA_TAPS - 1] = {};
 
     // It goes on from a slot of state, or from zeros.
-    __device__ Convolution(const DeltaJob &job, Head head, int part, int slot) : job(job), head(head), part(part) {
+    __device__ Convolution(const DeltaJob &job, Head head, int part, int slot)
+        : job(job), head(head), part(part) {
         if (!is_active) return;
         const Bf16 *own = job.net.convolution + first_of(false) * job.net.taps - missing;
 #pragma unroll

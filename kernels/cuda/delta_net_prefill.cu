@@ -6,9 +6,9 @@
 // and they read
 //     d Q S + P U,        where P = D * Q K^T.
 // T and P need no memory, so one kernel makes them for all stretches at once. A second walks through each
-// span, with each of a memory's columns on its own, and a third normalises what they read. The memory stays in
-// fp32, and only the products' operands are rounded. They are in fp16: eight roundings lie between a token and
-// its result, which is too many for bf16, and only values of 65,504 would overflow.
+// span, with each of a memory's columns on its own, and a third normalises what they read. The memory stays
+// in fp32, and only the products' operands are rounded. They are in fp16: eight roundings lie between a token
+// and its result, which is too many for bf16, and only values of 65,504 would overflow.
 #include "kernels/cuda/delta_net.cuh"
 #include "kernels/cuda/shared_rows.cuh"
 #include "kernels/cuda/spans.cuh"
@@ -43,7 +43,8 @@ struct MixingBlock {
     float dots[2][TOKENS][TOKENS]; // of those with the keys
 };
 
-// A span is in two pieces, before and after its snapshot, so that a stretch ends there. The second may be empty.
+// A span is in two pieces, before and after its snapshot, so that a stretch ends there. The second may be
+// empty.
 struct Pieces {
     int first, middle, end; // rows of the batch
 
@@ -73,7 +74,10 @@ static __device__ void convolve(MixingBlock &block, const DeltaJob &job, const D
     constexpr int AT_ONCE = 4, AHEAD = 2 * AT_ONCE;
     Convolution convolution(job, head, part, slot);
     const WorkRows rows(job, work, head, stretch.first_token);
-    uint2 *out = (uint2 *)(part == QUERY ? rows.parts[QUERY] : part == KEY ? rows.parts[KEY] : rows.parts[VALUE]) + lane_id();
+    uint2 *out = (uint2 *)(part == QUERY ? rows.parts[QUERY]
+                           : part == KEY ? rows.parts[KEY]
+                                         : rows.parts[VALUE]) +
+                 lane_id();
     auto input = [&](int row) { return convolution.input(stretch.first_token + row, row < stretch.count); };
     wait_for_inputs();
     uint2 inputs[AHEAD];
@@ -124,7 +128,8 @@ static __device__ void make_mixers(MixingBlock &block, const DeltaJob &job, cons
                                    Stretch stretch, Head head) {
     const int lane = lane_id();
     const WorkRows rows(job, work, head, stretch.first_token);
-    const float2 rates = lane < stretch.count ? Rates(job, stretch.first_token + lane, head).read() : float2{};
+    const float2 rates =
+        lane < stretch.count ? Rates(job, stretch.first_token + lane, head).read() : float2{};
     // A decay of exactly 0 would make the later ratios NaN, and a very small one would cost them precision.
     const float log_decay = running_sum(fmaxf(rates.x, -30) * (float)M_LOG2E),
                 last = __shfl_sync(ALL_LANES, log_decay, TOKENS - 1);
@@ -145,23 +150,24 @@ static __device__ void make_mixers(MixingBlock &block, const DeltaJob &job, cons
 }
 
 // A block a stretch and key head. Bound by memory.
-template <int BLOCKS>
-static __global__
-__launch_bounds__(MIXING_WARPS *WARP, BLOCKS) void mix_stretches(const __grid_constant__ DeltaJob job,
-                                                         const DeltaWork work) {
+static __global__ __launch_bounds__(MIXING_WARPS *WARP,
+                                    6) void mix_stretches(const __grid_constant__ DeltaJob job,
+                                                          const DeltaWork work) {
     __shared__ MixingBlock block;
     const Batch &batch = job.batch;
     const int number = blockIdx.x / job.net.key_heads, key_head = blockIdx.x % job.net.key_heads;
     const int warp = uniform(warp_id());
     let_next_kernel_start();
     int earlier;
-    const int found = find_span(batch.spans, batch.decode_count, batch.span_count, number, earlier,
-                                [&](const Span &span) { return Pieces(batch, &span - batch.spans).stretches(); });
+    const int found =
+        find_span(batch.spans, batch.decode_count, batch.span_count, number, earlier,
+                  [&](const Span &span) { return Pieces(batch, &span - batch.spans).stretches(); });
     if (found == batch.span_count) return wait_for_inputs();
     const Stretch stretch(Pieces(batch, found), number - earlier);
 #pragma unroll 1
     for (int i = warp; i < VALUE + job.net.group; i += MIXING_WARPS)
-        convolve(block, job, work, stretch, {key_head, max(i - VALUE, 0)}, min(i, +VALUE), batch.states[found].from);
+        convolve(block, job, work, stretch, {key_head, max(i - VALUE, 0)}, min(i, +VALUE),
+                 batch.states[found].from);
     wait_for_inputs();
     __syncthreads();
     dot_with_keys(block);
@@ -172,12 +178,14 @@ __launch_bounds__(MIXING_WARPS *WARP, BLOCKS) void mix_stretches(const __grid_co
         make_mixers(block, job, work, stretch, {key_head, member});
 }
 
+constexpr int WALKERS = 4,
+              COLUMNS = 16 * WALKERS; // a block's warps that multiply, and their share of a memory
 constexpr int COPIERS = 4 * WARP, STAGES = 4;
 
 // Rows past the span's end are zeros.
 struct Stage {
-    Heads heads[2];                        // by QUERY and KEY
-    SharedRows<64, TOKENS> values;         // the block's columns
+    Heads heads[2]; // by QUERY and KEY
+    SharedRows<COLUMNS, TOKENS> values;
     SharedRows<2 * TOKENS, TOKENS> mixers; // T, then P
     float2 decays[TOKENS];
 };
@@ -238,22 +246,25 @@ struct Columns {
         }
 #pragma unroll
         for (int n = 0; n < TOKENS / 8; n += 2) {
-            add_reads(reads, stage.mixers, TOKENS / CHUNK + n, as_operand<FP16>(added[n], added[n + 1]), 8 * n);
+            add_reads(reads, stage.mixers, TOKENS / CHUNK + n, as_operand<FP16>(added[n], added[n + 1]),
+                      8 * n);
 #pragma unroll
             for (int i = 0; i < 8; i++) added[n + i / 4][i % 4] *= decays_of(n + i / 4, i).y;
-            add_weighted_rows<FP16>(sums, as_operand<FP16>(added[n], added[n + 1]), stage.heads[KEY], 8 * n, 0);
+            add_weighted_rows<FP16>(sums, as_operand<FP16>(added[n], added[n + 1]), stage.heads[KEY], 8 * n,
+                                    0);
         }
     }
 };
 
 // The copiers' share of a stretch's rows, which are STRIDE values apart.
-template <int STRIDE, int USED, typename Rows>
+template <int STRIDE, typename Rows>
 static __device__ void fetch_rows(Rows &to, const uint16_t *from, int count, int copier) {
-    constexpr int AT_ONCE = COPIERS / USED;
-    const int own = copier / USED, chunk = copier % USED;
+    constexpr int AT_ONCE = COPIERS / Rows::CHUNKS;
+    const int own = copier / Rows::CHUNKS, chunk = copier % Rows::CHUNKS;
 #pragma unroll
     for (int row = 0; row < TOKENS; row += AT_ONCE)
-        copy_chunk(to.at(own, chunk) + row * Rows::CHUNKS, from + own * STRIDE + chunk * CHUNK + row * STRIDE, own + row < count);
+        copy_chunk(to.at(own, chunk) + row * Rows::CHUNKS, from + own * STRIDE + chunk * CHUNK + row * STRIDE,
+                   own + row < count);
 }
 
 // One warp moves a part's convolution past the span. Only now have the first stretches read its old state.
@@ -267,30 +278,34 @@ static __device__ void save_convolution(const DeltaJob &job, const Pieces &span,
 }
 
 // The stretch that starts `ahead` tokens into the rows, of which `count` are left there.
-template <int COLUMNS>
 static __device__ void fetch(Stage &stage, const WorkRows &rows, int ahead, int count, int first_column) {
     const int copier = threadIdx.x % COPIERS;
     for (int part = QUERY; part <= KEY; part++)
-        fetch_rows<DELTA_SIZE, CHUNKS>(stage.heads[part], rows.parts[part] + ahead * DELTA_SIZE, count, copier);
-    fetch_rows<DELTA_SIZE, COLUMNS / CHUNK>(stage.values, rows.parts[VALUE] + ahead * DELTA_SIZE + first_column, count, copier);
-    fetch_rows<2 * TOKENS, 2 * TOKENS / CHUNK>(stage.mixers, rows.mixers + ahead * 2 * TOKENS, count, copier);
+        fetch_rows<DELTA_SIZE>(stage.heads[part], rows.parts[part] + ahead * DELTA_SIZE, count, copier);
+    fetch_rows<DELTA_SIZE>(stage.values, rows.parts[VALUE] + ahead * DELTA_SIZE + first_column, count,
+                           copier);
+    fetch_rows<2 * TOKENS>(stage.mixers, rows.mixers + ahead * 2 * TOKENS, count, copier);
     if (copier < 2 * TOKENS)
-        copy_word((float *)stage.decays + copier, (float *)(rows.decays + ahead) + copier, copier / 2 < count);
+        copy_word((float *)stage.decays + copier, (float *)(rows.decays + ahead) + copier,
+                  copier / 2 < count);
 }
 
 // Leaves what the columns read in `out`, in fp16.
-template <int WALKERS>
-static __device__ void walk(Columns &columns, const DeltaJob &job, const DeltaWork &work, Head head, int first_token, int token_count) {
+static __device__ void walk(Columns &columns, const DeltaJob &job, const DeltaWork &work, Head head,
+                            int first_token, int token_count) {
     auto &stages = shared_as<Stage[STAGES]>();
     const int warp = uniform(warp_id()), lane = lane_id();
     const WorkRows rows(job, work, head, first_token);
-    Bf16 *out = job.out + (first_token + lane / 4) * job.widths.out + job.number_of(head) * job.net.value_size + columns.first + lane % 4 * 2;
+    Bf16 *out = job.out + (first_token + lane / 4) * job.widths.out +
+                job.number_of(head) * job.net.value_size + columns.first + lane % 4 * 2;
 #pragma unroll 1
-    for (int ahead = 0, first = (1 - STAGES) * TOKENS; first < token_count; ahead += TOKENS, first += TOKENS) {
+    for (int ahead = 0, first = (1 - STAGES) * TOKENS; first < token_count;
+         ahead += TOKENS, first += TOKENS) {
         __syncthreads();
         if (warp >= WALKERS) {
             if (ahead < token_count)
-                fetch<16 * WALKERS>(stages[(unsigned)ahead / TOKENS % STAGES], rows, ahead, token_count - ahead, columns.first - 16 * warp);
+                fetch(stages[(unsigned)ahead / TOKENS % STAGES], rows, ahead, token_count - ahead,
+                      columns.first - 16 * warp);
             commit_copies();
             wait_for_copies<STAGES - 2>();
         } else if (first >= 0) {
@@ -312,10 +327,9 @@ static __device__ void walk(Columns &columns, const DeltaJob &job, const DeltaWo
 
 // A block takes some columns of one value head of one span. Its last warps only copy. Bound by the latency of
 // each stretch.
-template <int WALKERS>
-static __global__ __launch_bounds__(WALKERS * WARP + COPIERS) void walk_spans(const __grid_constant__ DeltaJob job,
+static __global__ __launch_bounds__(WALKERS *WARP +
+                                    COPIERS) void walk_spans(const __grid_constant__ DeltaJob job,
                                                              const DeltaWork work) {
-    constexpr int COLUMNS = 16 * WALKERS;
     const int shares = CEIL_DIV(job.net.value_size, COLUMNS), first_column = blockIdx.x % shares * COLUMNS,
               index = job.batch.decode_count + blockIdx.x / shares / job.heads(), warp = uniform(warp_id());
     const Head head = job.head(blockIdx.x / shares % job.heads());
@@ -324,21 +338,24 @@ static __global__ __launch_bounds__(WALKERS * WARP + COPIERS) void walk_spans(co
     auto memory = [&](int slot) { return job.memory(warp < WALKERS ? slot : 0, head); };
     Columns columns = {first_column + 16 * warp};
     columns.for_each(job.net, memory(slots.from), [](float &sum, float &stored) { sum = stored; });
-    wait_for_inputs();
+    wait_for_inputs(); // the next kernel does not start early: its blocks would only be in the way
     if (!slots.to) return;
-    if (first_column == 0 && warp >= WALKERS && warp - WALKERS < PARTS) save_convolution(job, span, slots, head, warp - WALKERS);
+    if (first_column == 0 && warp >= WALKERS && warp - WALKERS < PARTS)
+        save_convolution(job, span, slots, head, warp - WALKERS);
 #pragma unroll 1
     for (int is_tail = 0; is_tail < 2; is_tail++) {
         const int first = is_tail ? span.middle : span.first, end = is_tail ? span.end : span.middle;
-        walk<WALKERS>(columns, job, work, head, first, end - first);
-        columns.for_each(job.net, memory(is_tail ? slots.to : slots.snapshot), [](float &sum, float &stored) { stored = sum; });
+        walk(columns, job, work, head, first, end - first);
+        columns.for_each(job.net, memory(is_tail ? slots.to : slots.snapshot),
+                         [](float &sum, float &stored) { stored = sum; });
     }
 }
 
 constexpr int GATING_WARPS = 8, GATED_TOKENS = 8;
 
 // A warp takes a few tokens of one value head. Bound by memory.
-static __global__ __launch_bounds__(GATING_WARPS *WARP) void gate_reads(const __grid_constant__ DeltaJob job) {
+static __global__
+__launch_bounds__(GATING_WARPS *WARP) void gate_reads(const __grid_constant__ DeltaJob job) {
     const int number = blockIdx.x * GATING_WARPS + warp_id(), end = job.batch.token_count,
               first = job.batch.decode_count + number / job.heads() * GATED_TOKENS;
     const Head head = job.head(number % job.heads());
@@ -357,14 +374,12 @@ static __global__ __launch_bounds__(GATING_WARPS *WARP) void gate_reads(const __
     }
 #pragma unroll
     for (int i = 0; i < GATED_TOKENS; i++) {
-        const Four read = {widen_fp16(reads[i].x), widen_fp16(reads[i].x >> 16), widen_fp16(reads[i].y), widen_fp16(reads[i].y >> 16)};
+        const Four read = {widen_fp16(reads[i].x), widen_fp16(reads[i].x >> 16), widen_fp16(reads[i].y),
+                           widen_fp16(reads[i].y >> 16)};
         const uint2 result = job.gated_norm(read, gain, z[i]);
-        if (first + i < end && job.has_values()) job.result(first + i, head) = slots[i] < 0 ? uint2{} : result;
+        if (first + i < end && job.has_values())
+            job.result(first + i, head) = slots[i] < 0 ? uint2{} : result;
     }
-}
-
-static int knob(const char *name, int usual) {
-    return getenv(name) ? atoi(getenv(name)) : usual;
 }
 
 void delta_net_prefill(CudaDevice *device, const DeltaJob &job) {
@@ -372,12 +387,11 @@ void delta_net_prefill(CudaDevice *device, const DeltaJob &job) {
     const DeltaWork work = delta_work_lay_out(device->scratch.work, batch.token_count, &job.net);
     INVARIANT(work.bytes <= device->scratch.work_bytes);
     const int spans = batch.span_count - batch.decode_count, tokens = batch.token_count - batch.decode_count;
-    const Grid mixing = {(tokens / TOKENS + 2 * spans) * job.net.key_heads, MIXING_WARPS * WARP};
-    const int which = knob("WHICH", 7);
-    if (which & 1) knob("MIX", 6) == 6 ? launch<mix_stretches<6>>(device, mixing, job, work) : launch<mix_stretches<4>>(device, mixing, job, work);
-    if (which & 2) with_flag(knob("WALKERS", 2) == 2, [&](auto two) {
-        constexpr int WALKERS = two() ? 2 : 4;
-        launch<walk_spans<WALKERS>>(device, {spans * job.heads() * CEIL_DIV(job.net.value_size, 16 * WALKERS), WALKERS * WARP + COPIERS, knob("ALONE", 0) ? 120 << 10 : sizeof(Stage[STAGES])}, job, work);
-    });
-    if (which & 4) launch<gate_reads>(device, {CEIL_DIV(CEIL_DIV(tokens, GATED_TOKENS) * job.heads(), GATING_WARPS), GATING_WARPS * WARP}, job);
+    const int stretches = tokens / TOKENS + 2 * spans, shares = CEIL_DIV(job.net.value_size, COLUMNS),
+              gaters = CEIL_DIV(tokens, GATED_TOKENS) * job.heads();
+    device->shared_percent = ALL_SHARED;
+    launch<mix_stretches>(device, {stretches * job.net.key_heads, MIXING_WARPS * WARP}, job, work);
+    launch<walk_spans>(
+        device, {spans * job.heads() * shares, WALKERS * WARP + COPIERS, sizeof(Stage[STAGES])}, job, work);
+    launch<gate_reads>(device, {CEIL_DIV(gaters, GATING_WARPS), GATING_WARPS * WARP}, job);
 }

@@ -85,7 +85,8 @@ static void check_delta_net(Pair *pair, DeltaNet net, const char *mix, const Spa
         pair->devices[side]->ops->delta_net(pair->devices[side], out.on[side], qkvz.on[side], ba.on[side],
                                             states.on[side], &net, &batch.on[side]);
     }
-    // Decode is all in fp32. Prefill rounds seven operands to fp16, whose step is an eighth of bf16's.
+    // Decode is all in fp32. Prefill rounds seven operands and its reads to fp16, whose step is an eighth of
+    // bf16's.
     float noise = batch.on[CPU].decode_count == count ? 1e-5F : 7 * BF16_STEP / 8;
     check_states(pair, &net, states, noise);
     check_bf16(pair, "out", out, BF16_STEP, noise);
