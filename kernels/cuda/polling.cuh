@@ -23,3 +23,15 @@ inline __device__ uint32_t largest_word(uint4 v) {
 inline __device__ void empty(uint4 *at) {
     post(at, {EMPTY, EMPTY, EMPTY, EMPTY});
 }
+
+// `seen` is an earlier look at the same place. Only a bug makes a message take a minute, and then the kernel
+// fails rather than hangs.
+inline __device__ uint4 await(const uint4 *at, uint4 seen = {EMPTY}) {
+    constexpr unsigned MOST_SPINS = 1 << 27;
+#pragma unroll 1
+    for (unsigned spins = 0; largest_word(seen) == EMPTY; spins++) {
+        if (spins == MOST_SPINS) __trap();
+        seen = peek(at);
+    }
+    return seen;
+}
