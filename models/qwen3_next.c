@@ -53,8 +53,9 @@ typedef struct {
 static void mix(const Model *model, const Layer *layer, const Stream *stream, const Batch *batch) {
     Device *device = model->device;
     const DeltaLayer *own = layer->own;
-    device->ops->project(device, model->qkv, stream, &layer->qkv);
+    // The small product goes first, so that a GPU fetches the large one's weights meanwhile.
     device->ops->project(device, model->scratch, stream, &own->ba);
+    device->ops->project(device, model->qkv, stream, &layer->qkv);
     device->ops->delta_net(device, model->attended, model->qkv, model->scratch, layer->states, &own->net,
                            batch);
 }

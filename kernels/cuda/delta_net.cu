@@ -77,6 +77,7 @@ static __global__ __launch_bounds__(WARPS *WARP, 2) void step_memories(const __g
     const Head head = job.head(blockIdx.x % job.heads());
     const bool reads = warp_id() == READING_WARP;
     let_next_kernel_start();
+    if (token >= job.batch.decode_count) return wait_for_inputs();
     const StateSlots slots = job.batch.states[token];
     if (!slots.to) {
         wait_for_inputs();
@@ -111,6 +112,15 @@ static __global__ __launch_bounds__(WARPS *WARP, 2) void step_memories(const __g
     if (job.has_values()) job.result(token, head) = result;
 }
 
+// Hopper's products each take one of two places on every multiprocessor. If this kernel took places on only
+// some, the blocks of the next ones would pair up on the others. So its spare blocks hold those.
+static Grid grid_for(const CudaDevice *device, int blocks) {
+    constexpr size_t PLACE_BYTES = 113 << 10;
+    if (!device->is_hopper || device->shared_percent != ALL_SHARED || blocks > device->multiprocessors)
+        return {blocks, WARPS * WARP};
+    return {device->multiprocessors, WARPS * WARP, PLACE_BYTES - sizeof(TokenBlock)};
+}
+
 void cuda_delta_net(Device *base, Bf16 *out, const Bf16 *qkvz, const Bf16 *ba, void *states,
                     const DeltaNet *net, const Batch *batch) {
     CudaDevice *device = cuda_of(base);
@@ -119,6 +129,6 @@ void cuda_delta_net(Device *base, Bf16 *out, const Bf16 *qkvz, const Bf16 *ba, v
         out, qkvz, ba, (char *)states, *net, *batch, delta_widths(net), delta_head_bytes(net)};
     if (batch->decode_count > FEW_ROWS) device->shared_percent = SOME_L1; // its loads wait there
     if (batch->decode_count > 0)
-        launch<step_memories>(device, {batch->decode_count * job.heads(), WARPS * WARP}, job);
+        launch<step_memories>(device, grid_for(device, batch->decode_count * job.heads()), job);
     if (batch->span_count > batch->decode_count) delta_net_prefill(device, job);
 }

@@ -30,7 +30,6 @@ struct Plan {
     // For each row: a count of the blocks that are done, a message for each logit, and the gated values.
     uint4 *mail;
     int mail_chunks;
-    int late;
 };
 
 struct Block {
@@ -264,11 +263,10 @@ constexpr int HALF_OF_THE_REGISTERS = 1024, OVER_HALF = 896;
 template <int BOUND>
 static __global__ __launch_bounds__(BOUND, 1) void stream_rows(const __grid_constant__ ExpertsJob job,
                                                                const __grid_constant__ Plan plan) {
-    if (!plan.late) let_next_kernel_start();
     const Member member = {job, plan, shared_as<Block>()};
     const bool is_padding = job.slots[member.row] < 0;
     member.post_logits();
-    if (plan.late) let_next_kernel_start();
+    let_next_kernel_start(); // only now, or the router's weights would queue behind its own
     const Run coming = member.describe(lane_id()); // while the logits travel
     member.route(is_padding);
     member.stream(coming);
@@ -313,11 +311,10 @@ bool stream_experts(CudaDevice *device, const ExpertsJob &job, const Linear &rou
                        .norm = norm ? *norm : Norm{},
                        .squares = device->scratch.squares,
                        .mail = (uint4 *)device->scratch.partials, // which decode attention also leaves empty
-                       .mail_chunks = 1 + job.logits_a_row + up.tiles,
-                       .late = !!getenv("LATE")};
+                       .mail_chunks = 1 + job.logits_a_row + up.tiles};
     if (!fits(job, plan)) return false;
     const Grid grid = {rows * team, THREADS, sizeof(Block)};
-    device->shared_percent == ALL_SHARED && !getenv("HALF")
+    device->shared_percent == ALL_SHARED
         ? launch<stream_rows<OVER_HALF>>(device, grid, job, plan)
         : launch<stream_rows<HALF_OF_THE_REGISTERS>>(device, grid, job, plan);
     if (norm) stream->deferred = {team, norm->epsilon};
