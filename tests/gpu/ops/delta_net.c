@@ -14,20 +14,26 @@ static void randomize_slot(Pair *pair, const DeltaNet *net, char *slot) {
     for (int head = 0; head < net->key_heads; head++) {
         float *memories = (float *)(slot + head * delta_head_bytes(net));
         for (size_t i = 0; i < memory_count(net); i++) memories[i] = dummy_weight(seed + head, i, 0, 0.5F);
-        Bf16 *past = (Bf16 *)(memories + memory_count(net)),
-             *end = (Bf16 *)((char *)memories + delta_head_bytes(net));
-        for (size_t i = 0; past + i < end; i++)
-            past[i] = bf16_from_float(dummy_weight(~seed + head, i, 0, 1.7F));
+        // The value heads of a group remember the same queries and keys.
+        int keys = 2 * net->key_size, width = keys + net->value_size;
+        for (int member = 0; member < net->group; member++) {
+            for (int i = 0; i < (net->taps - 1) * width; i++) {
+                uint64_t own = ~seed + head * net->group + (i % width < keys ? 0 : member);
+                delta_past(net, memories, member)[i] = bf16_from_float(dummy_weight(own, i, 0, 1.7F));
+            }
+        }
     }
 }
 
-// Spans take turns at going on in place, going on in another slot, and leaving a snapshot.
-static Twin choose_slots(Pair *pair, const DeltaNet *net, Twin states, const SpanShape *spans, int count) {
+// Spans take turns at going on in place, going on in another slot, and leaving a snapshot before
+// `tail` tokens, or after their first.
+static Twin choose_slots(Pair *pair, const DeltaNet *net, Twin states, const SpanShape *spans, int count,
+                         int tail) {
     Twin twin = twin_new(pair, count, sizeof(StateSlots));
     for (int i = 0; i < count; i++) {
         int first = 1 + SLOTS_A_SPAN * i;
         StateSlots slots = {spans[i].length > spans[i].token_count ? first : 0, first + i % 2,
-                            i % 3 ? 0 : first + 2};
+                            i % 3 ? 0 : first + 2, i % 3 ? 0 : MIN(tail, spans[i].token_count - 1)};
         ((StateSlots *)twin.on[CPU])[i] = spans[i].length ? slots : (StateSlots){0};
         if (slots.from)
             randomize_slot(pair, net,
@@ -51,9 +57,10 @@ static void check_states(Pair *pair, const DeltaNet *net, Twin states, float tol
     }
 }
 
-static void check_delta_net(Pair *pair, DeltaNet net, const char *mix, const SpanShape *spans, int count) {
-    NAME_CASE(pair, "delta net, %s, %d x %d heads of %d x %d, %d taps", mix, net.key_heads, net.group,
-              net.key_size, net.value_size, net.taps);
+static void check_delta_net(Pair *pair, DeltaNet net, const char *mix, const SpanShape *spans, int count,
+                            int tail) {
+    NAME_CASE(pair, "delta net, %s, %d x %d heads of %d x %d, %d taps, tail of %d", mix, net.key_heads,
+              net.group, net.key_size, net.value_size, net.taps, tail);
     TwinBatch batch = twin_batch(pair, spans, count, 16, 1);
     size_t tokens = batch.on[CPU].token_count, heads = (size_t)net.key_heads * net.group;
     DeltaWidths widths = delta_widths(&net);
@@ -66,7 +73,7 @@ static void check_delta_net(Pair *pair, DeltaNet net, const char *mix, const Spa
     Twin gain = twin_random_bf16(pair, net.value_size, 1, 0.5F),
          out = twin_new(pair, tokens * widths.out, sizeof(Bf16));
     Twin states = twin_new(pair, (size_t)SLOTS_A_SPAN * count * net.key_heads, delta_head_bytes(&net));
-    Twin slots = choose_slots(pair, &net, states, spans, count);
+    Twin slots = choose_slots(pair, &net, states, spans, count, tail);
     for (Side side = CPU; side <= GPU; side++) {
         net.convolution = convolution.on[side];
         net.log_rate = log_rate.on[side];
@@ -78,7 +85,8 @@ static void check_delta_net(Pair *pair, DeltaNet net, const char *mix, const Spa
         pair->devices[side]->ops->delta_net(pair->devices[side], out.on[side], qkvz.on[side], ba.on[side],
                                             states.on[side], &net, &batch.on[side]);
     }
-    // Decode is all in fp32. Prefill rounds seven operands to fp16, whose step is an eighth of bf16's.
+    // Decode is all in fp32. Prefill rounds seven operands and its reads to fp16, whose step is an eighth of
+    // bf16's.
     float noise = batch.on[CPU].decode_count == count ? 1e-5F : 7 * BF16_STEP / 8;
     check_states(pair, &net, states, noise);
     check_bf16(pair, "out", out, BF16_STEP, noise);
@@ -94,14 +102,17 @@ void test_delta_net(Pair *pair) {
     const SpanShape streams[] = {{1, 9}, {1, 2}, {1, 0}, {1, 300}, {1, 1}};
     const SpanShape mixed[] = {{1, 300}, {1, 0},    {2, 7}, {1, 77}, {32, 32},
                                {1, 0},   {33, 420}, {2, 2}, {95, 96}};
+    const SpanShape snapshots[] = {{39, 50}, {1, 4}, {2, 2}, {3, 3}};
     const SpanShape long_prefill[] = {{1100, 1100}};
 
-#define CHECK_MIX(mix) check_delta_net(pair, nets[i], #mix, mix, COUNT_OF(mix))
+#define CHECK_MIX(mix, tail) check_delta_net(pair, nets[i], #mix, mix, COUNT_OF(mix), tail)
     for (size_t i = 0; i < (pair->quick ? 4 : COUNT_OF(nets)); i++) {
-        CHECK_MIX(first_token);
-        CHECK_MIX(padding);
-        CHECK_MIX(streams);
-        CHECK_MIX(mixed);
-        if (!pair->quick) CHECK_MIX(long_prefill);
+        CHECK_MIX(first_token, 0);
+        CHECK_MIX(padding, 0);
+        CHECK_MIX(streams, 0);
+        CHECK_MIX(mixed, 0);
+        CHECK_MIX(snapshots, 2);
+        CHECK_MIX(snapshots, 37);
+        if (!pair->quick) CHECK_MIX(long_prefill, 12);
     }
 }
