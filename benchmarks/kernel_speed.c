@@ -13,12 +13,20 @@ static const size_t POOL_VALUES = (size_t)4 << 30;
 typedef struct {
     const char *name;
     int width, mlp_width, heads, kv_heads, head_size;
+    bool has_norms, gated;
+    int unturned;
 } Shape;
 
 static const Shape SHAPES[] = {
-    {"Qwen3-0.6B", 1024, 3072, 16, 8, 128},
-    {"Llama-3.2-1B", 2048, 8192, 32, 8, 64},
-    {"Llama-3.1-8B", 4096, 14336, 32, 8, 128},
+    {"Qwen3-0.6B", 1024, 3072, 16, 8, 128, .has_norms = true},
+    {"Llama-3.2-1B", 2048, 8192, 32, 8, 64, .has_norms = false},
+    {"Llama-3.1-8B", 4096, 14336, 32, 8, 128, .has_norms = false},
+};
+
+// Only their attention is timed with these.
+static const Shape EXPERT_MODELS[] = {
+    {"Qwen3-30B-A3B", .heads = 32, 4, 128, .has_norms = true},
+    {"Qwen3-Next", .heads = 16, 2, 256, .has_norms = true, .gated = true, .unturned = 192},
 };
 
 static Device *gpu;
@@ -75,6 +83,9 @@ typedef struct {
     int sequences, token_count, shortest, longest;
 } Mix;
 
+static const Mix LAYER_MIXES[] = {
+    {1, 1, 1024, 1024}, {64, 1, 1024, 1024}, {1, MOST_TOKENS, MOST_TOKENS, MOST_TOKENS}};
+
 static int length_of(Mix mix, int sequence) {
     double rise = (double)sequence / MAX(mix.sequences - 1, 1);
     return (int)lround(mix.shortest * pow((double)mix.longest / mix.shortest, rise));
@@ -128,14 +139,19 @@ static size_t cache_values(const Shape *shape, Mix mix) {
 }
 
 static void attend(const Shape *shape, const Batch *batch, Mix mix) {
+    Norm norm = {shape->has_norms ? stream.normed : NULL, .epsilon = 1e-6F};
     Attention attention = {shape->heads,
                            shape->kv_heads,
                            shape->head_size,
                            .scale = 0.1F,
                            .frequencies = frequencies,
                            .rope_gain = 1,
+                           .q_norm = norm,
+                           .k_norm = norm,
                            .cache = from_pool(cache_values(shape, mix)),
-                           .fp8_cache = in_fp8};
+                           .fp8_cache = in_fp8,
+                           .unturned = shape->unturned,
+                           .gated = shape->gated};
     op->attend(gpu, wide, qkv, &attention, batch);
 }
 
@@ -223,6 +239,9 @@ static void time_attentions(void) {
     for (const Shape *shape = SHAPES; shape < SHAPES + COUNT_OF(SHAPES); shape++) {
         for (size_t i = 0; i < COUNT_OF(mixes); i++) time_attention(shape, mixes[i]);
     }
+    for (const Shape *shape = EXPERT_MODELS; shape < EXPERT_MODELS + COUNT_OF(EXPERT_MODELS); shape++) {
+        for (size_t i = 0; i < COUNT_OF(LAYER_MIXES); i++) time_attention(shape, LAYER_MIXES[i]);
+    }
 }
 
 static void time_samplings(void) {
@@ -242,8 +261,12 @@ static void time_fp8(void) {
     in_fp8 = true;
     puts("In FP8:");
     for (int rows = 1; rows <= 1024; rows *= 2) time_layer(largest, rows, 0);
-    time_attention(largest, (Mix){256, 1, 1024, 1024});
-    time_attention(largest, (Mix){1, 8192, 8192, 8192});
+    const Mix mixes[] = {{1, 1, 1024, 1024},
+                         {256, 1, 1024, 1024},
+                         {512, 1, 1000, 2000},
+                         {8, 1000, 1000, 1000},
+                         {1, 8192, 8192, 8192}};
+    for (size_t i = 0; i < COUNT_OF(mixes); i++) time_attention(largest, mixes[i]);
     in_fp8 = false;
 }
 
@@ -299,8 +322,6 @@ static void time_experts(void) {
     }
 }
 
-static const Mix LAYER_MIXES[] = {
-    {1, 1, 1024, 1024}, {64, 1, 1024, 1024}, {1, MOST_TOKENS, MOST_TOKENS, MOST_TOKENS}};
 static const DeltaNet QWEN3_NEXT = {16, 2, 128, 128, 4, .grouped = true};
 
 static void time_delta_nets(void) {
@@ -356,7 +377,7 @@ static void open_gpu(bool portable) {
     Error error;
     gpu = device_open(&(DeviceOptions){DEVICE_CUDA, .portable_kernels = portable}, &error);
     WorkLimits limits = {MOST_TOKENS,
-                         256,
+                         512,
                          MOST_LOGIT_ROWS,
                          VOCABULARY,
                          2 * 14336,

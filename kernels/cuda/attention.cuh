@@ -1,4 +1,4 @@
-// What prefill and decode attention share: RoPE, reading the paged cache, and one warp's running softmax.
+// What prefill and decode attention share: reading the paged cache, and one warp's running softmax.
 // D is the head size rounded up to 64, 128 or 256; the dimensions past the real size hold zeros.
 #pragma once
 
@@ -26,70 +26,6 @@ inline __device__ float2 turn_of(const Attention &attention, int position, int p
     return {cosine * attention.rope_gain, sine * attention.rope_gain};
 }
 
-// Applies the head norm and RoPE at one position. A warp works on one head.
-template <int D>
-struct Rotation {
-    static constexpr int RUNS =
-        CEIL_DIV(D / 2, 2 * WARP); // a lane has two dimensions of each half in each run
-    float2 cosines[RUNS], sines[RUNS];
-    uint2 q_gains[RUNS] = {}, k_gains[RUNS] = {}; // of the lower half and the upper
-
-    static __device__ int index(int run) {
-        return 2 * (run * WARP + lane_id());
-    }
-
-    __device__ Rotation(const Attention &attention, int position) {
-        int half = attention.head_size / 2;
-        auto gains = [&](const Bf16 *at) {
-            return uint2{*(const uint32_t *)at, *(const uint32_t *)(at + half)};
-        };
-#pragma unroll
-        for (int run = 0; run < RUNS; run++) {
-            int i = index(run) < half ? index(run) : 0;
-            if (attention.q_norm.gain) {
-                q_gains[run] = gains(attention.q_norm.gain + i);
-                k_gains[run] = gains(attention.k_norm.gain + i);
-            }
-            sincosf(position * attention.frequencies[i], &sines[run].x, &cosines[run].x);
-            sincosf(position * attention.frequencies[i + 1], &sines[run].y, &cosines[run].y);
-        }
-    }
-
-    // from(i) and to(i) refer to the pair of dimensions i and i + 1. They may be the same.
-    template <typename From, typename To>
-    __device__ void apply(const Attention &attention, bool is_query, From from, To to) const {
-        int half = attention.head_size / 2;
-        float2 lows[RUNS] = {}, highs[RUNS] = {};
-        float squares = 0;
-#pragma unroll
-        for (int run = 0; run < RUNS; run++) {
-            if (index(run) >= half) continue;
-            float2 low = lows[run] = unpack(from(index(run))),
-                   high = highs[run] = unpack(from(half + index(run)));
-            squares += low.x * low.x + low.y * low.y + high.x * high.x + high.y * high.y;
-        }
-        float scale = attention.rope_gain;
-        if (attention.q_norm.gain) {
-            float epsilon = is_query ? attention.q_norm.epsilon : attention.k_norm.epsilon;
-            scale *= rsqrtf(reduce_lanes(squares, Sum()) / attention.head_size + epsilon);
-        }
-#pragma unroll
-        for (int run = 0; run < RUNS; run++) {
-            if (index(run) >= half) continue;
-            float2 low = lows[run], high = highs[run], cos = cosines[run], sin = sines[run];
-            if (attention.q_norm.gain) {
-                uint2 gains = is_query ? q_gains[run] : k_gains[run];
-                low = {low.x * unpack(gains.x).x, low.y * unpack(gains.x).y};
-                high = {high.x * unpack(gains.y).x, high.y * unpack(gains.y).y};
-            }
-            to(index(run)) =
-                pack(scale * (low.x * cos.x - high.x * sin.x), scale * (low.y * cos.y - high.y * sin.y));
-            to(half + index(run)) =
-                pack(scale * (high.x * cos.x + low.x * sin.x), scale * (high.y * cos.y + low.y * sin.y));
-        }
-    }
-};
-
 // The cache is rows of one head. This is the row of a slot's key; its value is block_size rows later.
 inline __device__ uint32_t key_row(const Attention &attention, const Batch &batch, int slot, int kv_head) {
     uint32_t offset = slot & (batch.block_size - 1);
@@ -105,19 +41,19 @@ inline __device__ int window_start(const Attention &attention, int position) {
     return attention.window ? max(position + 1 - attention.window, 0) : 0;
 }
 
-// One warp starts copying 16 positions of a sequence to the tile's rows from `first_row`. Positions from
+// One warp starts copying COUNT positions of a sequence to the tile's rows from `first_row`. Positions from
 // `end` on become zeros: their slots may hold NaN, which even a weight of zero would spread.
-template <int D, int KEYS>
+template <int COUNT, int D, int KEYS>
 __device__ void copy_positions(KeysAndValues<D, KEYS> &tile, int first_row, const Attention &attention,
                                const Batch &batch, int first_block, int kv_head, int first_position, int end,
                                Reuse reuse = Reuse::LIKELY) {
     constexpr int CHUNKS = D / CHUNK;
-    int position = first_position + lane_id() % 16;
+    int position = first_position + lane_id() % COUNT;
     uint32_t own_row =
         key_row(attention, batch, position < end ? slot_of(batch, first_block, position) : 0, kv_head);
     int chunk = lane_id() % CHUNKS, value_offset = batch.block_size * attention.head_size;
 #pragma unroll
-    for (int first = 0; first < 16; first += WARP / CHUNKS) {
+    for (int first = 0; first < COUNT; first += WARP / CHUNKS) {
         int i = first + lane_id() / CHUNKS;
         const Bf16 *key = cache_row(attention, __shfl_sync(ALL_LANES, own_row, i)) + chunk * CHUNK;
         bool valid = first_position + i < end && chunk * CHUNK < attention.head_size;
@@ -126,7 +62,7 @@ __device__ void copy_positions(KeysAndValues<D, KEYS> &tile, int first_row, cons
     }
 }
 
-// The same from a cache in FP8, by way of this.
+// The same from a cache in FP8.
 template <int D, int KEYS>
 struct Fp8Positions {
     Fp8Rows<D, KEYS> keys, values;
@@ -143,20 +79,12 @@ struct Fp8Positions {
 
     // Once the warp has waited for its copies, and met. Afterwards it may fetch again.
     template <typename Tile>
-    __device__ void widen_into(Tile &tile, int first_row) const {
+    __device__ void widen_into(Tile &tile, int first_row) {
         keys.widen_into(tile.keys, first_row);
         values.widen_into(tile.values, first_row);
         __syncwarp();
     }
 };
-
-// One warp stores a key and its value, of which a lane has a chunk or else zeros. They become what is stored.
-inline __device__ void store_in_fp8(const Attention &attention, const Batch &batch, int slot, int kv_head,
-                                    uint4 (&key)[1], uint4 (&value)[1]) {
-    const uint32_t row = key_row(attention, batch, slot, kv_head);
-    fp8_cache_of(attention, batch).store(row, key);
-    fp8_cache_of(attention, batch).store(row + batch.block_size, value);
-}
 
 // Finite, so that a row which has seen no key yet subtracts to 0 rather than NaN.
 constexpr float NO_SCORE = -1e30F;
@@ -236,6 +164,24 @@ struct RunningSoftmax {
             outputs[i / (D / 2)][i / 4 % (D / 8)][i % 4] *= fades[i / (D / 2)][i % 4 / 2];
     }
 
+    // gates(row) is where a row's gates lie, or null.
+    template <typename Gates>
+    __device__ void gate(int head_size, Gates gates) {
+#pragma unroll
+        for (int r = 0; r < 2 * TILES; r++) {
+            const Bf16 *from = gates(row(r / 2, r % 2));
+            uint32_t pairs[D / 8]; // all asked for before any is used
+#pragma unroll
+            for (int n = 0; n < D / 8; n++)
+                pairs[n] = from && 8 * n < head_size ? *(const uint32_t *)(from + column(n)) : 0;
+#pragma unroll
+            for (int n = 0; n < D / 8; n++) {
+                outputs[r / 2][n][r % 2 * 2] *= sigmoid(unpack(pairs[n]).x);
+                outputs[r / 2][n][r % 2 * 2 + 1] *= sigmoid(unpack(pairs[n]).y);
+            }
+        }
+    }
+
     // head(row) is where a row goes, or null. A row that has seen no key gives zeros.
     template <typename Head>
     __device__ void write(int head_size, Head head) const {
@@ -252,46 +198,3 @@ struct RunningSoftmax {
         }
     }
 };
-
-// One warp's queries, from `first_row` on, attend to a tile. Only if `masked` is seen(row) asked.
-template <int D, int TILES, typename Queries, typename Tile, typename Seen>
-__device__ void attend_to_tile(RunningSoftmax<D, TILES> &softmax, Queries &queries, int first_row, Tile &tile,
-                               float scale, bool masked, Seen seen) {
-    constexpr int KEYS = decltype(tile.keys)::COUNT;
-    const int lane = lane_id();
-    float scores[TILES][KEYS / 8][4] = {};
-#pragma unroll
-    for (int chunk = 0; chunk < Queries::CHUNKS; chunk += 2) {
-        uint4 q[TILES];
-#pragma unroll
-        for (int m = 0; m < TILES; m++)
-            q[m] = load_matrices(queries.at(first_row + 16 * m + lane % 16, chunk + lane / 16));
-#pragma unroll
-        for (int n = 0; n < KEYS / 8; n += 2) {
-            uint4 k = load_matrices(tile.keys.pair_of_eights(n, chunk));
-#pragma unroll
-            for (int m = 0; m < TILES; m++) {
-                multiply_add(scores[m][n], q[m], k.x, k.y);
-                multiply_add(scores[m][n + 1], q[m], k.z, k.w);
-            }
-        }
-    }
-    if (masked) softmax.mask(scores, seen);
-    softmax.weigh(scores, scale);
-    softmax.fade();
-#pragma unroll
-    for (int n = 0; n < KEYS / 8; n += 2) {
-        uint4 odds[TILES];
-#pragma unroll
-        for (int m = 0; m < TILES; m++) odds[m] = as_operand(scores[m][n], scores[m][n + 1]);
-#pragma unroll
-        for (int chunk = 0; chunk < D / CHUNK; chunk += 2) {
-            uint4 v = load_matrices_transposed(tile.values.at(8 * n + lane % 16, chunk + lane / 16));
-#pragma unroll
-            for (int m = 0; m < TILES; m++) {
-                multiply_add(softmax.outputs[m][chunk], odds[m], v.x, v.y);
-                multiply_add(softmax.outputs[m][chunk + 1], odds[m], v.z, v.w);
-            }
-        }
-    }
-}

@@ -3,15 +3,28 @@
 #pragma once
 
 #include "kernels/cuda/attention.cuh"
+#include "kernels/cuda/staging.cuh"
 
 // How many positions of a block the tensor copy engine takes at once.
 inline __host__ __device__ int box_rows(const Batch &batch) {
-    return MIN(batch.block_size, 16);
+    return MIN(batch.block_size, STAGED_BOX);
 }
+
+// [tokens, heads, some size], which may be part of a wider array.
+struct HeadArray {
+    Bf16 *first;
+    size_t token_stride;
+    int head_stride;
+
+    __device__ Bf16 *at(int token, int head) const {
+        return first + token * token_stride + head * head_stride;
+    }
+};
 
 struct Piece {
     int rows; // 0 past the last piece
-    int kv_head, first_block;
+    int kv_head;
+    int first_block;              // or, if the span is staged, its first row there
     int first_token, first_row;   // the span's first token in the batch, and our first among its rows
     int span_position;            // of the span's first token
     int begin, end;               // the positions that some row sees,
@@ -22,19 +35,21 @@ struct Piece {
     }
 };
 
-// Within a span the latest rows come first, since they see the most keys.
+// What the host can tell of their number without the spans.
+inline int most_pieces(const Attention &attention, const Batch &batch, int size) {
+    const int rows = (batch.token_count - batch.decode_count) * (attention.heads / attention.kv_heads);
+    return (rows / size + batch.span_count - batch.decode_count) * attention.kv_heads;
+}
+
+// Those of either the staged spans or the others. Within a span the latest rows come first, since they see
+// the most keys.
 struct Pieces {
     const Attention &attention;
     const Batch &batch;
     const int size; // in rows
+    const StagedSpans staged;
+    const bool are_staged;
     const int group = attention.heads / attention.kv_heads;
-
-    // What the host can tell without the spans.
-    int most() const {
-        return ((batch.token_count - batch.decode_count) * group / size + batch.span_count -
-                batch.decode_count) *
-               attention.kv_heads;
-    }
 
     // The whole warp calls these two.
     __device__ int count() const {
@@ -53,7 +68,7 @@ struct Pieces {
         const int first_row = (before + per_head(span) - 1 - wanted) * size;
         Piece piece = {min(span.token_count * group - first_row, size),
                        number % attention.kv_heads,
-                       span.first_block,
+                       are_staged ? staged.first_row(batch, found) : span.first_block,
                        span.first_token,
                        first_row,
                        span.length - span.token_count};
@@ -75,19 +90,53 @@ struct Pieces {
         return {window_start(attention, position) - origin, position - origin};
     }
 
-    // Where a row's head starts in an array of [tokens, heads_a_token, head_size].
-    __device__ size_t head_of(const Piece &piece, int row, int heads_a_token) const {
-        size_t token = piece.first_token + (piece.first_row + row) / group;
-        return (token * heads_a_token + piece.kv_head * group + (piece.first_row + row) % group) *
-               attention.head_size;
-    }
-
-    __device__ Bf16 *output_of(const Piece &piece, Bf16 *out, int row) const {
-        return row < piece.rows ? out + head_of(piece, row, attention.heads) : nullptr;
+    // Or null, past the piece's rows.
+    __device__ Bf16 *head_of(const Piece &piece, int row, const HeadArray &array) const {
+        const int own = piece.first_row + row;
+        return row < piece.rows
+                   ? array.at(piece.first_token + own / group, piece.kv_head * group + own % group)
+                   : nullptr;
     }
 
   private:
     __device__ int per_head(const Span &span) const {
-        return CEIL_DIV(span.token_count * group, size);
+        return staged.has(span) == are_staged ? CEIL_DIV(span.token_count * group, size) : 0;
     }
 };
+
+// What latent attention adds to staged keys, whose other part and values are then of EXPANDED_SIZE.
+constexpr int SHARED_SIZE = 64;
+
+// Attention of queries that have been turned, to keys and values that have been stored.
+struct Prefill {
+    Attention attention; // head_size is that of the values
+    Batch batch;
+    HeadArray queries, out;
+    Staging staging;
+
+    __host__ __device__ int shared_column() const {
+        return 2 * attention.kv_heads * attention.head_size;
+    }
+    bool has_shared_keys() const {
+        return staging.width > shared_column();
+    }
+
+    // One warp's rows, from `first_row` of the piece on.
+    template <typename Softmax>
+    __device__ void write(Softmax &softmax, const Pieces &pieces, const Piece &piece, int first_row) const {
+        const HeadArray gates = {queries.first + attention.head_size, queries.token_stride,
+                                 queries.head_stride};
+        if (attention.gated)
+            softmax.gate(attention.head_size,
+                         [&](int row) { return pieces.head_of(piece, first_row + row, gates); });
+        softmax.write(attention.head_size,
+                      [&](int row) { return pieces.head_of(piece, first_row + row, out); });
+    }
+};
+
+// attention_prefill.cu. For staged spans with shared keys.
+void attend_expanded(CudaDevice *device, const Prefill &job);
+
+// attention_prefill_hopper.cu. It takes the staged spans if there is a staging, and else all.
+constexpr int HOPPER_ROWS = 128;
+void attend_on_hopper(CudaDevice *device, const Prefill &job);

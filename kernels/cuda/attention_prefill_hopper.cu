@@ -7,9 +7,11 @@
 #include "kernels/cuda/attention_piece.cuh"
 #include "kernels/cuda/hopper.cuh"
 
-constexpr int GROUPS = 2, ROWS = GROUPS * 64, KEYS = 128, STAGES = 2;
+constexpr int GROUPS = 2, ROWS = GROUPS * 64;
+static_assert(ROWS == HOPPER_ROWS, "callers see that a token's rows fit");
 
 // Guards slots that a feeder fills and the warpgroups empty, in turn. Turns count from the kernel's start.
+template <int STAGES>
 struct RingBarriers {
     Barrier filled[STAGES], emptied[STAGES];
 
@@ -37,21 +39,22 @@ struct RingBarriers {
 #endif
 };
 
-template <int D>
+// Tiles and stages are as much as registers and shared memory hold.
+template <int D_, int KEY_SIZE_ = D_>
 struct HopperPrefillBlock {
-    static constexpr int BOXES = D / BOX_WIDTH;
-    Box<ROWS> queries[STAGES][BOXES];
-    Box<KEYS> keys[STAGES][BOXES], values[STAGES][BOXES];
-    Piece pieces[STAGES]; // they travel with the queries
-    RingBarriers query_ring, key_ring, value_ring;
+    static constexpr int D = D_, KEY_SIZE = KEY_SIZE_, KEYS = D <= 128 ? 128 : 80;
+    static constexpr int STAGES = 2, QUERY_STAGES = KEY_SIZE <= 128 ? 2 : 1;
+    Box<ROWS> queries[QUERY_STAGES][KEY_SIZE / BOX_WIDTH];
+    Box<KEYS> keys[STAGES][KEY_SIZE / BOX_WIDTH], values[STAGES][D / BOX_WIDTH];
+    Piece pieces[STAGES];
+    RingBarriers<STAGES> piece_ring, key_ring, value_ring;
+    RingBarriers<QUERY_STAGES> query_ring;
 };
 
-struct HopperPrefill {
-    CUtensorMap queries, cache;
-    Bf16 *out;
-    Attention attention;
-    Batch batch;
-    int piece_rows; // whole tokens
+struct HopperPrefill : Prefill {
+    CUtensorMap query_map, cache_map; // or that of the staging
+    int piece_rows;                   // whole tokens
+    int box_rows;
     unsigned *pieces_taken;
 };
 
@@ -62,63 +65,83 @@ static __device__ int first_key(const Piece &piece) {
     return piece.begin / 16 * 16;
 }
 
-template <int D>
-static __device__ void feed_queries(HopperPrefillBlock<D> &block, const HopperPrefill &job,
-                                    const Pieces &pieces) {
+template <typename Block>
+static __device__ void feed_queries(Block &block, const HopperPrefill &job, const Pieces &pieces) {
     const int count = pieces.count();
     wait_for_inputs();
     for (unsigned turn = 0, number = blockIdx.x;; turn++) {
         const Piece piece = pieces.find(number);
-        if (lane_id() == 0) block.pieces[turn % STAGES] = piece;
-        Barrier &filled =
-            block.query_ring.begin_filling(turn, piece.rows ? job.piece_rows * D * sizeof(Bf16) : 0);
+        if (lane_id() == 0) block.pieces[turn % Block::STAGES] = piece;
+        block.piece_ring.begin_filling(turn, 0);
         if (piece.rows == 0) return;
-        if (lane_id() < D / BOX_WIDTH) {
-            copy_box(&block.queries[turn % STAGES][lane_id()], job.queries, lane_id() * BOX_WIDTH,
-                     piece.kv_head * pieces.group, piece.first_token + piece.first_row / pieces.group,
-                     filled);
+        Barrier &filled =
+            block.query_ring.begin_filling(turn, job.piece_rows * Block::KEY_SIZE * sizeof(Bf16));
+        if (lane_id() < Block::KEY_SIZE / BOX_WIDTH) {
+            copy_box(&block.queries[turn % Block::QUERY_STAGES][lane_id()], job.query_map,
+                     lane_id() * BOX_WIDTH, piece.kv_head * pieces.group,
+                     piece.first_token + piece.first_row / pieces.group, filled);
         }
         // The next piece is taken only once there is room for it. There is one increment for each piece, so
         // the last one wraps back to zero.
-        block.query_ring.wait_for_room(turn + 1);
+        block.piece_ring.wait_for_room(turn + 1);
         if (lane_id() == 0) number = gridDim.x + atomicInc(job.pieces_taken, count - 1);
         number = uniform(number);
     }
 }
 
-// Keys or values, with a lane for each part of a page.
-template <int D>
-static __device__ void feed_cache(HopperPrefillBlock<D> &block, const HopperPrefill &job, bool values) {
-    constexpr int BOXES = D / BOX_WIDTH;
+// Keys or values. A lane copies one or two boxes of some positions.
+template <typename Block>
+static __device__ void feed_cache(Block &block, const HopperPrefill &job, bool values) {
+    constexpr int KEYS = Block::KEYS, BOX_LANES = 2;
     const Batch &batch = job.batch;
-    const int box = lane_id() % BOXES, row = lane_id() / BOXES * box_rows(batch);
-    RingBarriers &ring = values ? block.value_ring : block.key_ring;
-    auto &tiles = values ? block.values : block.keys;
+    const int boxes = (values ? Block::D : Block::KEY_SIZE) / BOX_WIDTH,
+              row = lane_id() / BOX_LANES * job.box_rows;
+    auto &ring = values ? block.value_ring : block.key_ring;
     wait_for_inputs();
     for (unsigned turn = 0, tile = 0;; turn++) {
-        block.query_ring.wait(turn);
-        const Piece piece = block.pieces[turn % STAGES];
+        block.piece_ring.wait(turn);
+        const Piece piece = block.pieces[turn % Block::STAGES];
         __syncwarp();
-        block.query_ring.release(turn);
+        block.piece_ring.release(turn);
         if (piece.rows == 0) return;
+        const int first_column =
+            job.staging.room ? (2 * piece.kv_head + values) * job.attention.head_size : 0;
         for (int key = first_key(piece); key < max(piece.end, 1); key += KEYS, tile++) {
-            int source = -KEYS; // outside the cache, so zeros
+            int source = -KEYS; // outside the array, so zeros
             if (row < KEYS && key + row < piece.end) {
-                source = key_row(job.attention, batch, slot_of(batch, piece.first_block, key + row),
-                                 piece.kv_head) +
-                         values * batch.block_size;
+                source = job.staging.room
+                             ? piece.first_block + key + row
+                             : key_row(job.attention, batch, slot_of(batch, piece.first_block, key + row),
+                                       piece.kv_head) +
+                                   values * batch.block_size;
             }
-            Barrier &filled = ring.begin_filling(tile, sizeof tiles[0]);
-            if (row < KEYS)
-                copy_box(tiles[tile % STAGES][box].values[row], job.cache, box * BOX_WIDTH, source, filled);
+            Barrier &filled = ring.begin_filling(tile, boxes * sizeof(Box<KEYS>));
+            Box<KEYS> *to = values ? block.values[tile % Block::STAGES] : block.keys[tile % Block::STAGES];
+            for (int box = lane_id() % BOX_LANES; box < boxes && row < KEYS; box += BOX_LANES) {
+                const int column =
+                    box < Block::D / BOX_WIDTH ? first_column + box * BOX_WIDTH : job.shared_column();
+                copy_box(to[box].values[row], job.cache_map, column, source, filled);
+            }
         }
     }
 }
 
+template <int KEYS, bool ADDS>
+static __device__ void multiply_keys(float (&sums)[KEYS / 8][4], uint64_t queries, uint64_t keys) {
+#define SUMS_80(n) SUMS_64(n), SUMS_16(n + 8)
+#define NAMES_80 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+    if constexpr (KEYS == 80) {
+        WGMMA(80, "%40, %41, %42, 1, 1, 0, 0", "l"(queries), "l"(keys), "n"(+ADDS));
+    } else {
+        group_multiply<KEYS, ADDS>(sums, queries, keys);
+    }
+}
+
 // One warpgroup's work.
-template <int D>
+template <typename Block>
 struct Attender {
-    HopperPrefillBlock<D> &block;
+    static constexpr int D = Block::D, KEYS = Block::KEYS, STAGES = Block::STAGES;
+    Block &block;
     const HopperPrefill &job;
     const Pieces &pieces;
     const int group;
@@ -136,12 +159,12 @@ struct Attender {
     __device__ void start_scores(const Operand &queries) {
         const Operand keys(block.keys[tile % STAGES]);
         begin_products();
-        group_multiply<KEYS, false>(scores[0], queries.bits, keys.bits);
+        multiply_keys<KEYS, false>(scores[0], queries.bits, keys.bits);
 #pragma unroll
-        for (int k = 16; k < D; k += 16) {
+        for (int k = 16; k < Block::KEY_SIZE; k += 16) {
             int box = k / BOX_WIDTH * BOX_WIDTH, column = k % BOX_WIDTH;
-            group_multiply<KEYS>(scores[0], queries.after(box * ROWS + column),
-                                 keys.after(box * KEYS + column));
+            multiply_keys<KEYS, true>(scores[0], queries.after(box * ROWS + column),
+                                      keys.after(box * KEYS + column));
         }
         commit_products();
     }
@@ -184,10 +207,12 @@ struct Attender {
         tile++;
     }
 
-    __device__ void attend(const Piece &piece, const Operand &queries) {
+    __device__ void attend(const Piece &piece, unsigned turn) {
+        const Operand queries(block.queries[turn % Block::QUERY_STAGES][0].values[64 * group]);
         const int first_row = 16 * (warp_id() - WARPGROUP / WARP);
         RunningSoftmax<D, 1> softmax;
         int key = first_key(piece);
+        block.query_ring.wait(turn);
         block.key_ring.wait(tile);
         take_turn();
         start_scores(queries);
@@ -204,21 +229,21 @@ struct Attender {
             finish_values(softmax);
             keep_odds();
         }
+        block.query_ring.release(turn);
         start_values(softmax);
         finish_values(softmax);
-        softmax.write(job.attention.head_size,
-                      [&](int row) { return pieces.output_of(piece, job.out, first_row + row); });
+        job.write(softmax, pieces, piece, first_row);
     }
 
     __device__ void run() {
         if (group == 1) pass_turn();
         for (unsigned turn = 0;; turn++) {
-            block.query_ring.wait(turn);
+            block.piece_ring.wait(turn);
             const Piece &piece = block.pieces[turn % STAGES];
             if (piece.rows == 0) break;
-            attend(piece, Operand(block.queries[turn % STAGES][0].values[64 * group]));
+            attend(piece, turn);
             __syncwarp();
-            block.query_ring.release(turn);
+            block.piece_ring.release(turn);
         }
         if (group == 0) take_turn(); // the one that is left over
     }
@@ -226,14 +251,18 @@ struct Attender {
 
 #endif
 
-template <int D>
+template <typename Block>
 static __global__ __launch_bounds__((1 + GROUPS) * WARPGROUP,
                                     1) void attend_pieces(const __grid_constant__ HopperPrefill job) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    auto &block = shared_as<HopperPrefillBlock<D>>();
-    const Pieces pieces = {job.attention, job.batch, job.piece_rows};
+    Block &block = shared_as<Block>();
     let_next_kernel_start();
-    if (threadIdx.x == 0) block.query_ring.set_up(2), block.key_ring.set_up(), block.value_ring.set_up();
+    const Pieces pieces = {job.attention, job.batch, job.piece_rows, StagedSpans(job.staging, job.batch),
+                           job.staging.room > 0};
+    if (threadIdx.x == 0) {
+        block.piece_ring.set_up(2), block.query_ring.set_up();
+        block.key_ring.set_up(), block.value_ring.set_up();
+    }
     __syncthreads();
     // The feeders give their registers to the others.
     const int role = uniform(threadIdx.x / WARPGROUP);
@@ -243,31 +272,34 @@ static __global__ __launch_bounds__((1 + GROUPS) * WARPGROUP,
         if (warp_id() == 1 || warp_id() == 2) feed_cache(block, job, warp_id() == 2);
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
-        Attender<D>{block, job, pieces, role - 1}.run();
+        Attender<Block>{block, job, pieces, role - 1}.run();
     }
 #endif
 }
 
-bool attend_rows_on_hopper(CudaDevice *device, Bf16 *out, const Bf16 *qkv, const Attention *attention,
-                           const Batch *batch) {
-    const size_t size = attention->head_size, heads = attention->heads + 2 * attention->kv_heads;
-    const int group = attention->heads / attention->kv_heads, tokens = ROWS / group;
-    if (!device->is_hopper || size > 128 || batch->block_size < 8 || tokens == 0) return false;
+template <typename Block>
+static void launch_pieces(CudaDevice *device, const HopperPrefill &job) {
+    const int blocks = MIN(most_pieces(job.attention, job.batch, job.piece_rows), device->multiprocessors);
+    launch<attend_pieces<Block>>(device, {blocks, (1 + GROUPS) * WARPGROUP, sizeof(Block)}, job);
+}
+
+void attend_on_hopper(CudaDevice *device, const Prefill &prefill) {
+    const auto &[attention, batch, queries, out, staging] = prefill;
+    const int size = attention.head_size, group = attention.heads / attention.kv_heads, tokens = ROWS / group,
+              rows = staging.room ? STAGED_BOX : box_rows(batch);
     // Only rows that a block table names are read, so the cache's length need not be known.
-    HopperPrefill job = {tensor_map(device, qkv, size, {heads, size, group},
-                                    {(size_t)batch->token_count, heads * size, tokens}),
-                         tensor_map(device, attention->cache, size, {INT_MAX, size, box_rows(*batch)}),
-                         out,
-                         *attention,
-                         *batch,
-                         tokens * group,
-                         device->scratch.pieces_taken};
-    const int most = Pieces{*attention, *batch, job.piece_rows}.most();
-    auto run = [&](auto d) {
-        Grid grid = {MIN(most, device->multiprocessors), (1 + GROUPS) * WARPGROUP,
-                     sizeof(HopperPrefillBlock<d()>)};
-        launch<attend_pieces<d()>>(device, grid, job);
-    };
-    size <= 64 ? run(constant<64>) : run(constant<128>);
-    return true;
+    const HopperPrefill job = {
+        prefill,
+        tensor_map(device, queries.first, size + prefill.has_shared_keys() * SHARED_SIZE,
+                   {(size_t)attention.heads, (size_t)queries.head_stride, group},
+                   {(size_t)batch.token_count, queries.token_stride, tokens}),
+        staging.room ? tensor_map(device, staging.rows, staging.width,
+                                  {(size_t)staging.room, (size_t)staging.width, rows})
+                     : tensor_map(device, attention.cache, size, {INT_MAX, (size_t)size, rows}),
+        tokens * group,
+        rows,
+        device->scratch.pieces_taken};
+    if (job.has_shared_keys())
+        return launch_pieces<HopperPrefillBlock<EXPANDED_SIZE, EXPANDED_SIZE + SHARED_SIZE>>(device, job);
+    with_padded_head(size, [&](auto d) { launch_pieces<HopperPrefillBlock<d()>>(device, job); });
 }

@@ -1,9 +1,46 @@
 // Writing and reading a cache in FP8, whose pages are as cache_row_bytes describes. Rows are numbered as they
-// would lie in a cache of bf16. Attention widens them in shared memory, which is exact.
+// would lie in a cache of bf16. Scales are powers of two, so widening is exact.
 #pragma once
 
 #include "kernels/cuda/fp8.cuh"
 #include "kernels/cuda/norm.cuh"
+#include "kernels/cuda/shared_rows.cuh"
+
+// Eight values of a row, and its scale.
+struct Fp8Eight {
+    uint2 values;
+    float scale;
+
+    // The bits of the largest power of two in a chunk's values.
+    static __device__ uint32_t peak_of(uint4 chunk) {
+        constexpr uint32_t EXPONENT = 0x7f800000;
+        const Eight all = Eight::of(chunk);
+        uint32_t peak = __float_as_uint(FP8_LEAST_PEAK);
+#pragma unroll
+        for (float value : all.values) peak = max(peak, __float_as_uint(value) & EXPONENT);
+        return peak;
+    }
+
+    static __device__ Fp8Eight of(uint4 chunk, uint32_t peak_of_row) {
+        const float scale = __uint_as_float(peak_of_row) * 0x1p-7F, inverse = __fdividef(1, scale);
+        auto two = [&](uint32_t pair) {
+            return two_in_fp8(unpack(pair).x * inverse, unpack(pair).y * inverse);
+        };
+        return {{two(chunk.x) | two(chunk.y) << 16, two(chunk.z) | two(chunk.w) << 16}, scale};
+    }
+
+    __device__ uint4 widened() const {
+        const uint32_t growth = pack(FP8_SHRINK, FP8_SHRINK), scales = pack(scale, scale);
+        return widen_fp8(values,
+                         [&](uint32_t pair) { return multiply_pairs(multiply_pairs(pair, growth), scales); });
+    }
+};
+
+// Two of four FP8 values as a pair of bf16, FP8_SHRINK times too small.
+template <int FIRST, int SECOND>
+__device__ uint32_t shrunk_pair(uint32_t four) {
+    return extend_bytes<FIRST, SECOND>(four) << 4 & 0x87f087f0;
+}
 
 struct Fp8Cache {
     Bf16 *memory;
@@ -20,39 +57,10 @@ struct Fp8Cache {
         return size % FP8_CHUNK == 0 && block_size * sizeof(float) % FP8_CHUNK == 0;
     }
 
-    // One warp stores a row, of which a lane has every 32nd chunk, and zeros past its end. The chunks become
-    // what will be read back.
-    template <int N>
-    __device__ void store(uint32_t row, uint4 (&chunks)[N]) const {
-        constexpr uint32_t EXPONENT = 0x7f800000;
-        Eight all[N];
-        uint32_t largest = __float_as_uint(FP8_LEAST_PEAK);
-#pragma unroll
-        for (int i = 0; i < N; i++) {
-            all[i] = Eight::of(chunks[i]);
-#pragma unroll
-            for (float value : all[i].values) largest = max(largest, __float_as_uint(value) & EXPONENT);
-        }
-        const float factor = __uint_as_float(__reduce_max_sync(ALL_LANES, largest)) * 0x1p-7F,
-                    inverse = 1 / factor;
-        if (lane_id() == 0) *scale(row) = factor;
-#pragma unroll
-        for (int i = 0; i < N; i++) {
-            uint32_t words[2] = {};
-#pragma unroll
-            for (int j = 0; j < CHUNK; j++)
-                words[j / 4] |= (uint32_t)fp8_from_float(all[i].values[j] * inverse) << j % 4 * 8;
-            chunks[i] = widened({words[0], words[1]}, factor);
-            const int first = (i * WARP + lane_id()) * CHUNK;
-            uint32_t *stored = (uint32_t *)(values(row) + first);
-            if (first < size) stored[0] = words[0], stored[1] = words[1];
-        }
-    }
-
-    static __device__ uint4 widened(uint2 eight, float scale) {
-        const uint32_t growth = pack(FP8_SHRINK, FP8_SHRINK), scales = pack(scale, scale);
-        return widen_fp8(eight,
-                         [&](uint32_t pair) { return multiply_pairs(multiply_pairs(pair, growth), scales); });
+    __device__ void store(uint32_t row, int chunk, Fp8Eight eight) const {
+        uint32_t *words = (uint32_t *)(values(row) + chunk * CHUNK);
+        words[0] = eight.values.x, words[1] = eight.values.y;
+        if (chunk == 0) *scale(row) = eight.scale;
     }
 
   private:
@@ -68,15 +76,18 @@ inline __device__ Fp8Cache fp8_cache_of(const Attention &attention, const Batch 
     return {attention.cache, attention.head_size, batch.block_size};
 }
 
-// One warp's rows of such a cache, padded with zeros to D values, on their way through shared memory.
+// One warp's rows of such a cache in shared memory, padded with zeros to D values.
 template <int D, int ROWS>
-struct Fp8Rows {
-    uint4 chunks[ROWS][D / FP8_CHUNK];
+struct Fp8Rows : SharedRows<D / 2, ROWS> {
+    static constexpr int CHUNKS = D / FP8_CHUNK;
     float scales[ROWS];
+
+    __device__ uint2 &eight(int row, int number) {
+        return ((uint2 *)this->at(row, number / 2))[number % 2];
+    }
 
     // Lane i names the cache's row for row i. Those from `count` on become zeros.
     __device__ void fetch(const Fp8Cache &cache, uint32_t own_row, int count, Reuse reuse) {
-        constexpr int CHUNKS = D / FP8_CHUNK;
         if (lane_id() < ROWS) copy_word(&scales[lane_id()], cache.scale(own_row), lane_id() < count);
         if (!cache.has_whole_chunks()) return fetch_words(cache, own_row, count);
 #pragma unroll
@@ -84,20 +95,18 @@ struct Fp8Rows {
             const int row = (first + lane_id()) / CHUNKS, chunk = (first + lane_id()) % CHUNKS;
             const Fp8 *from = cache.values(__shfl_sync(ALL_LANES, own_row, row)) + chunk * FP8_CHUNK;
             if (row < ROWS)
-                copy_chunk(&chunks[row][chunk], from, row < count && chunk * FP8_CHUNK < cache.size, reuse);
+                copy_chunk(this->at(row, chunk), from, row < count && chunk * FP8_CHUNK < cache.size, reuse);
         }
     }
 
     // Once the warp has waited for its copies, and met.
     template <typename Rows>
-    __device__ void widen_into(Rows &to, int first_row) const {
-        constexpr int CHUNKS = D / CHUNK;
-        static_assert(ROWS * CHUNKS % WARP == 0, "all lanes have a share");
+    __device__ void widen_into(Rows &to, int first_row) {
+        static_assert(ROWS * Rows::CHUNKS % WARP == 0, "all lanes have a share");
 #pragma unroll 8
-        for (int first = 0; first < ROWS * CHUNKS; first += WARP) {
-            const int row = (first + lane_id()) / CHUNKS, chunk = (first + lane_id()) % CHUNKS;
-            *to.at(first_row + row, chunk) =
-                Fp8Cache::widened(((const uint2 *)chunks[row])[chunk], scales[row]);
+        for (int first = 0; first < ROWS * Rows::CHUNKS; first += WARP) {
+            const int row = (first + lane_id()) / Rows::CHUNKS, chunk = (first + lane_id()) % Rows::CHUNKS;
+            *to.at(first_row + row, chunk) = Fp8Eight{eight(row, chunk), scales[row]}.widened();
         }
     }
 
@@ -108,7 +117,7 @@ struct Fp8Rows {
             const Fp8 *from = cache.values(__shfl_sync(ALL_LANES, own_row, row));
 #pragma unroll 1
             for (int i = 4 * lane_id(); i < D; i += 4 * WARP)
-                copy_word((Fp8 *)chunks[row] + i, from + i, row < count && i < cache.size);
+                copy_word(&this->pair(row, i / 2), from + i, row < count && i < cache.size);
         }
     }
 };

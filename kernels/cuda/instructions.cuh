@@ -44,12 +44,22 @@ inline __device__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c
     return pair;
 }
 
-// Bytes FIRST and FIRST + 1, each with its sign extended to 16 bits.
-template <int FIRST>
+// Two bytes, each with its sign extended to 16 bits.
+template <int FIRST, int SECOND = FIRST + 1>
 __device__ uint32_t extend_bytes(uint32_t four) {
     uint32_t pair;
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(four), "n"(0x9180 + 0x1111 * FIRST));
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(four), "n"(0x8080 + 0x1100 * SECOND + 0x11 * FIRST));
     return pair;
+}
+
+inline __device__ uint32_t two_in_fp8(float first, float second) {
+#if __CUDA_ARCH__ >= 890
+    uint16_t pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(first), "f"(second));
+    return pair;
+#else
+    return fp8_from_float(first) | fp8_from_float(second) << 8;
+#endif
 }
 
 inline __device__ float power_of_two(float exponent) {

@@ -10,7 +10,7 @@ struct SharedRows {
     uint4 chunks[ROWS][CHUNKS];
 
     __device__ uint4 *at(int row, int chunk) {
-        return &chunks[row][chunk ^ row % 8];
+        return &chunks[row][chunk ^ (CHUNKS % 8 ? row / 2 % 4 : row % 8)];
     }
     // What this lane gives load_matrices for rows 8n to 8n + 15, and two chunks. Each eight rows become two
     // registers, as multiply_add takes its right operand.

@@ -7,7 +7,7 @@ enum {
     LATENT_RANK = 512,
     LATENT_ROW = LATENT_RANK + 64,
     LATENT_SPLIT_HEADS = 1 << 14, // bounds the splits of a decoding step, beside each span's last
-    EXPANDED_SIZE = 128,          // the largest plain keys and values that prefill expands
+    EXPANDED_SIZE = 128,          // of the plain keys and values that prefill expands
 };
 
 static inline bool gpu_takes_latent(int rank, int turned_size) {
@@ -16,11 +16,11 @@ static inline bool gpu_takes_latent(int rank, int turned_size) {
 
 typedef struct {
     size_t bytes;
-    Bf16 *compressed;                // [tokens, query_rank]: the queries, normalised
-    Bf16 *heads;                     // [tokens, heads, latent_rank + head_size]
-    int32_t *splits;                 // [spans, 2]: the first of a decoding span's, and their number
-    float *sums, *peaks_and_weights; // [splits, heads, latent_rank] and [splits, heads, 2]
-    Bf16 *expanded;                  // keys and values of all heads; it goes on to the end of Scratch.work
+    Bf16 *compressed;   // [tokens, query_rank]: the queries, normalised
+    Bf16 *heads;        // [tokens, heads, latent_rank + head_size]
+    Bf16 *means;        // [splits, heads, latent_rank]
+    float *log_weights; // [splits, heads]
+    Bf16 *expanded;     // keys and values of all heads; it goes on to the end of Scratch.work
 } LatentWork;
 
 // With no memory, it only counts.

@@ -1,5 +1,5 @@
 // Paged attention, over a cache whose unused slots hold NaN.
-#include "tests/gpu/ops/twin.h"
+#include "tests/gpu/ops/cramped.h"
 
 typedef struct {
     int heads, kv_heads, head_size, window, block_size;
@@ -50,7 +50,17 @@ static void check_attention(Pair *pair, const HeadShape *shape, const char *mix,
     twin_download(pair, qkv);
 }
 
+// There is room to widen 512 positions, so the last two spans stay in FP8.
+static void check_cramped(Pair *pair) {
+    const HeadShape shape = {4, 2, 64, 0, 16, true, .gated = true, .fp8_cache = true};
+    const SpanShape spans[] = {{1, 70}, {40, 290}, {1, 0}, {9, 200}, {70, 100}, {3, 3}};
+    Pair cramped = cramped_pair(pair, &(WorkLimits){.tokens = 128, .width = 1024});
+    check_attention(&cramped, &shape, "cramped", spans, COUNT_OF(spans));
+    cramped.devices[GPU]->ops->close(cramped.devices[GPU]);
+}
+
 void test_attention(Pair *pair) {
+    check_cramped(pair);
     const HeadShape shapes[] = {
         {8, 2, 128, 0, 16, .has_norms = true},
         {9, 3, 64, 0, 16, .has_norms = false},
@@ -61,7 +71,11 @@ void test_attention(Pair *pair) {
         {4, 2, 128, 0, 16, true, .fp8_cache = true},
         {18, 1, 48, 70, 2, false, .fp8_cache = true},
         {2, 1, 256, 0, 4, true, true, true, 192, .fp8_cache = true},
+        {6, 2, 48, 90, 8, false, .fp8_cache = true},
+        {9, 1, 208, 0, 8, true, .gated = true, .fp8_cache = true},
         {32, 8, 128, 0, 16, .has_norms = false},
+        {32, 8, 128, 0, 16, false, .fp8_cache = true},
+        {16, 2, 256, 300, 8, true, .gated = true, .unturned = 192},
         {7, 1, 128, 100, 64, .has_norms = false},
         {4, 4, 96, 0, 256, .has_norms = true},
         {40, 1, 32, 1, 8, .has_norms = false},
@@ -80,7 +94,7 @@ void test_attention(Pair *pair) {
     }
 
 #define CHECK_MIX(mix) check_attention(pair, &shapes[i], #mix, mix, COUNT_OF(mix))
-    for (size_t i = 0; i < (pair->quick ? 9 : COUNT_OF(shapes)); i++) {
+    for (size_t i = 0; i < (pair->quick ? 11 : COUNT_OF(shapes)); i++) {
         CHECK_MIX(first_token);
         CHECK_MIX(padding);
         CHECK_MIX(one_stream);

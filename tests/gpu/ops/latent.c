@@ -1,5 +1,5 @@
 // Multi-head latent attention, over a cache whose unused slots hold NaN.
-#include "tests/gpu/ops/twin.h"
+#include "tests/gpu/ops/cramped.h"
 
 typedef struct {
     int heads, rank, turned_size, plain_size, value_size, query_rank;
@@ -7,6 +7,18 @@ typedef struct {
     int span; // of FP8 weights, or 0
     bool fp8_cache;
 } LatentShape;
+
+// The same weights. The CPU would widen them again for every head of every token, which takes minutes.
+static Linear in_bf16(Pair *pair, Linear linear) {
+    if (linear.weight) return linear;
+    size_t inputs = linear.inputs, span = linear.fp8.span, count = linear.outputs * inputs;
+    Bf16 *weight = twin_new(pair, count, sizeof(Bf16)).on[CPU];
+    for (size_t i = 0; i < count; i++) {
+        float scale = linear.fp8.scales[i / inputs * CEIL_DIV(inputs, span) + i % inputs / span];
+        weight[i] = bf16_from_float(fp8_to_float(linear.fp8.values[i]) * scale);
+    }
+    return (Linear){weight, .outputs = linear.outputs, .inputs = linear.inputs};
+}
 
 static void check_latent(Pair *pair, const LatentShape *shape, const char *mix, const SpanShape *spans,
                          int count) {
@@ -24,6 +36,7 @@ static void check_latent(Pair *pair, const LatentShape *shape, const char *mix, 
     TwinLinear expand = twin_linear(pair, shape->heads * (shape->plain_size + shape->value_size), shape->rank,
                                     false, shape->span),
                query_up = {0};
+    expand.on[CPU] = in_bf16(pair, expand.on[CPU]);
     Twin query_gain = {0};
     if (shape->query_rank) {
         query_up = twin_linear(pair, all_queries, shape->query_rank, false, shape->span);
@@ -58,7 +71,18 @@ static void check_latent(Pair *pair, const LatentShape *shape, const char *mix, 
     twin_download(pair, queries);
 }
 
+// There is room to expand about 900 positions, so the last span stays absorbed.
+static void check_cramped(Pair *pair) {
+    const LatentShape shape = {2, 64, 64, 128, 128, 0, 8, .span = 64};
+    const SpanShape spans[] = {{1, 40}, {192, 500}, {3, 9}, {192, 600}};
+    Pair cramped = cramped_pair(
+        pair, &(WorkLimits){.tokens = 450, .spans = 4, .heads = 2, .head_size = 64, .latent_rank = 64});
+    check_latent(&cramped, &shape, "cramped", spans, COUNT_OF(spans));
+    cramped.devices[GPU]->ops->close(cramped.devices[GPU]);
+}
+
 void test_latent_attention(Pair *pair) {
+    check_cramped(pair);
     const LatentShape shapes[] = {
         {3, 512, 64, 128, 128, 0, .block_size = 16},
         {17, 40, 16, 24, 40, 48, .block_size = 1},
@@ -72,9 +96,9 @@ void test_latent_attention(Pair *pair) {
                     long_stream[] = {{1, 20001}};
     const SpanShape edges[] = {{1, 32}, {1, 33}, {1, 0}, {1, 64}, {1, 65}, {1, 129}, {1, 700}, {1, 0}};
     const SpanShape mixed[] = {{1, 300}, {1, 2}, {2, 2}, {1, 77}, {67, 67}, {1, 0}, {33, 200}};
-    // Long spans are expanded, unless their sequences are far longer still.
+    // Long spans are expanded.
     const SpanShape long_spans[] = {{1, 40}, {193, 193}, {3, 9}, {1, 0}, {192, 290}};
-    const SpanShape long_prefill[] = {{270, 270}, {20, 1100}, {192, 3073}, {192, 3072}};
+    const SpanShape long_prefill[] = {{270, 270}, {20, 1100}, {192, 3073}};
     SpanShape crowd[150];
     for (size_t i = 0; i < COUNT_OF(crowd); i++)
         crowd[i] = (SpanShape){1, random_between(&pair->random, 1, i % 20 ? 70 : 1500)};

@@ -29,10 +29,14 @@ inline uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
     return pack(of(0), of(16));
 }
 
-template <int FIRST>
+template <int FIRST, int SECOND = FIRST + 1>
 uint32_t extend_bytes(uint32_t four) {
     auto of = [&](int byte) { return (uint32_t)(uint16_t)(int8_t)(four >> 8 * byte); };
-    return of(FIRST) | of(FIRST + 1) << 16;
+    return of(FIRST) | of(SECOND) << 16;
+}
+
+inline uint32_t two_in_fp8(float first, float second) {
+    return fp8_from_float(first) | fp8_from_float(second) << 8;
 }
 
 inline float power_of_two(float exponent) {

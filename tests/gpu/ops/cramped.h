@@ -1,0 +1,15 @@
+// A second GPU device with little scratch memory, where only some sequences can be staged.
+#pragma once
+
+#include "kernels/device.h"
+#include "tests/gpu/ops/twin.h"
+
+// The caller closes its GPU.
+static inline Pair cramped_pair(const Pair *pair, const WorkLimits *limits) {
+    Error error;
+    Pair cramped = *pair;
+    Device *gpu = cramped.devices[GPU] =
+        device_open(&(DeviceOptions){DEVICE_CUDA, .portable_kernels = pair->portable}, &error);
+    CHECK(gpu && gpu->ops->reserve(gpu, limits, &error), "%s", error.message);
+    return cramped;
+}
