@@ -1,6 +1,7 @@
 // Times the CUDA ops alone, as replayed graphs over data that overflows the L2 cache. Needs 16 GB.
 // kernel_speed [--portable] [layers|attention|sampling|fp8|experts|delta_net|latent]
 #include <stdio.h>
+#include <stdlib.h> // STAMP
 
 #include "base/clock.h"
 #include "base/memory.h"
@@ -224,6 +225,21 @@ static void time_sampling(const float *logits, int rows, Sampling sampling) {
 }
 
 static void time_layers(void) {
+    if (getenv("FLAGS")) {
+        for (const Shape *shape = SHAPES; shape < SHAPES + 3; shape++) {
+            time_layer(shape, 1, 0);
+            for (char *p = getenv("FLAGS"); *p;) {
+                char t[20];
+                sprintf(t, "%ld", strtol(p, &p, 10));
+                setenv("FLAG", t, 1);
+                printf("flag %3s ", t);
+                time_layer(shape, 1, 1024);
+            }
+        }
+        attend(SHAPES, &(Batch){.decode_count = 0}, (Mix){1, 1, 1, 1});
+        time_layer(SHAPES, 2, 64);
+        return;
+    } // STAMP
     for (const Shape *shape = SHAPES; shape < SHAPES + COUNT_OF(SHAPES); shape++) {
         for (int rows = 1; rows <= 256; rows *= 2) {
             time_layer(shape, rows, 0);
@@ -260,6 +276,17 @@ static void time_fp8(void) {
     const Shape *largest = &SHAPES[COUNT_OF(SHAPES) - 1];
     in_fp8 = true;
     puts("In FP8:");
+    if (getenv("FLAGS")) {
+        for (char *p = getenv("FLAGS"); *p;) {
+            char t[20];
+            sprintf(t, "%ld", strtol(p, &p, 10));
+            setenv("FLAG", t, 1);
+            printf("flag %3s ", t);
+            time_attention(largest, (Mix){256, 1, 1024, 1024});
+            time_attention(largest, (Mix){512, 1, 1000, 2000});
+        }
+        return;
+    } // STAMP
     for (int rows = 1; rows <= 1024; rows *= 2) time_layer(largest, rows, 0);
     const Mix mixes[] = {{1, 1, 1024, 1024},
                          {256, 1, 1024, 1024},

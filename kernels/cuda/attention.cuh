@@ -49,16 +49,19 @@ __device__ void copy_positions(KeysAndValues<D, KEYS> &tile, int first_row, cons
                                Reuse reuse = Reuse::LIKELY) {
     constexpr int CHUNKS = D / CHUNK;
     int position = first_position + lane_id() % COUNT;
-    uint32_t own_row =
+    const uint32_t own_row =
         key_row(attention, batch, position < end ? slot_of(batch, first_block, position) : 0, kv_head);
-    int chunk = lane_id() % CHUNKS, value_offset = batch.block_size * attention.head_size;
+    const uint32_t row_bytes = attention.head_size * sizeof(Bf16);
+    const int chunk = lane_id() % CHUNKS;
+    const char *keys = (char *)attention.cache + chunk * sizeof(uint4),
+               *values = keys + batch.block_size * row_bytes;
 #pragma unroll
     for (int first = 0; first < COUNT; first += WARP / CHUNKS) {
         int i = first + lane_id() / CHUNKS;
-        const Bf16 *key = cache_row(attention, __shfl_sync(ALL_LANES, own_row, i)) + chunk * CHUNK;
+        const size_t offset = (size_t)__shfl_sync(ALL_LANES, own_row, i) * row_bytes;
         bool valid = first_position + i < end && chunk * CHUNK < attention.head_size;
-        copy_chunk(tile.keys.at(first_row + i, chunk), key, valid, reuse);
-        copy_chunk(tile.values.at(first_row + i, chunk), key + value_offset, valid, reuse);
+        copy_chunk(tile.keys.at(first_row + i, chunk), keys + offset, valid, reuse);
+        copy_chunk(tile.values.at(first_row + i, chunk), values + offset, valid, reuse);
     }
 }
 

@@ -147,10 +147,9 @@ static __device__ void prepare_token(Block &block, const Decode &job, const Segm
     __syncthreads();
     wait_for_inputs();
     int row = threadIdx.x / Block::CHUNKS - 2;
-    RawChunk raw = load(row);
+    RawChunk raw = load(row), next = load(row + HEADS);
 #pragma unroll 1
-    for (int first = -2; first < segment.rows; first += HEADS, row += HEADS) {
-        const RawChunk next = load(row + HEADS);
+    for (int first = -2;; first += HEADS, row += HEADS) {
         const uint4 values = block.rotation.apply(attention, kind_of(row), raw);
         if (row >= 0 && row < ITEM_ROWS) Block::Tile::place_query(block.queries, row, chunk, values);
         if (first < 0 && segment.end == segment.length) {
@@ -158,7 +157,8 @@ static __device__ void prepare_token(Block &block, const Decode &job, const Segm
                                                                      segment.kv_head, values, row < 0);
             if (row < 0) block.key_and_value[row + 2][chunk] = stored;
         }
-        raw = next;
+        if (first + HEADS >= segment.rows) break;
+        raw = next, next = load(row + 2 * HEADS);
     }
     __syncthreads();
 }
@@ -231,7 +231,9 @@ static __device__ void collect(Blend &blend, PartialAttention *partials, int cou
         });
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) {
-            if (i < count) empty(&partials[i].means[entry]), partials[i].log_weights[entry] = EMPTY;
+            if (i >= count) break;
+            empty(&partials[i].means[entry]);
+            partials[i].log_weights[entry] = EMPTY;
         }
     }
 }

@@ -90,10 +90,12 @@ struct Fp8Rows : SharedRows<D / 2, ROWS> {
     __device__ void fetch(const Fp8Cache &cache, uint32_t own_row, int count, Reuse reuse) {
         if (lane_id() < ROWS) copy_word(&scales[lane_id()], cache.scale(own_row), lane_id() < count);
         if (!cache.has_whole_chunks()) return fetch_words(cache, own_row, count);
+        const uint32_t own_chunk = (uint4 *)cache.values(own_row) - (uint4 *)cache.memory;
 #pragma unroll
         for (int first = 0; first < ROWS * CHUNKS; first += WARP) {
-            const int row = (first + lane_id()) / CHUNKS, chunk = (first + lane_id()) % CHUNKS;
-            const Fp8 *from = cache.values(__shfl_sync(ALL_LANES, own_row, row)) + chunk * FP8_CHUNK;
+            const uint32_t rest = first % CHUNKS + lane_id(); // so that what is constant folds
+            const int row = first / CHUNKS + rest / CHUNKS, chunk = rest % CHUNKS;
+            const uint4 *from = (uint4 *)cache.memory + (__shfl_sync(ALL_LANES, own_chunk, row) + chunk);
             if (row < ROWS)
                 copy_chunk(this->at(row, chunk), from, row < count && chunk * FP8_CHUNK < cache.size, reuse);
         }
