@@ -143,8 +143,6 @@ static __device__ void prepare_token(Block &block, const Decode &job, const Segm
         const int number = row < 0 ? segment.kv_head : segment.first_head + row;
         return RawChunk::load(attention, qkv + head_start(attention, kind_of(row), number), chunk);
     };
-    block.rotation.prepare(attention, segment.length - 1);
-    __syncthreads();
     wait_for_inputs();
     int row = threadIdx.x / Block::CHUNKS - 2;
     RawChunk raw = load(row), next = load(row + HEADS);
@@ -312,7 +310,12 @@ static __global__ __launch_bounds__(THREADS) void attend_tokens(const __grid_con
         block.queries.chunks[i / Block::CHUNKS][i % Block::CHUNKS] = {};
     zero_padding_rows(job);
 
-    for (Segment segment; segments.next(job, segment);) {
+    int rotated = -1; // the token that block.rotation is for
+    for (Segment segment; segments.next(job, segment); rotated = segment.token) {
+        if (segment.token != rotated) {
+            block.rotation.prepare(job.attention, segment.length - 1);
+            __syncthreads();
+        }
         prepare_token(block, job, segment);
         RunningSoftmax<Block::D, 1> softmax;
         for (int tile = segment.begin;; tile += Block::TILE_KEYS) {

@@ -98,7 +98,7 @@ static __global__ __launch_bounds__(STAGED_BOX *WARP) void widen_cache(const __g
 template <int D_>
 struct Bf16Source {
     static constexpr int D = D_, KEY_SIZE = D, KEYS = D <= 128 ? 64 : 32;
-    static constexpr bool IS_STAGED = false;
+    static constexpr bool IS_STAGED = false, TAKES_LEFTOVERS = false;
     KeysAndValues<D, KEYS> stages[2];
 
     __device__ void fetch(const Prefill &job, const Piece &piece, int stage, int key) {
@@ -119,7 +119,7 @@ struct Bf16Source {
 template <int D_>
 struct Fp8Source {
     static constexpr int D = D_, KEY_SIZE = D, KEYS = D <= 64 ? 64 : 32;
-    static constexpr bool IS_STAGED = false;
+    static constexpr bool IS_STAGED = false, TAKES_LEFTOVERS = true;
     KeysAndValues<D, KEYS> widened;
     Fp8Positions<D, 16> fetched[KEYS / 16];
 
@@ -139,7 +139,7 @@ struct Fp8Source {
 
 struct ExpandedSource {
     static constexpr int D = EXPANDED_SIZE, KEY_SIZE = D + SHARED_SIZE, KEYS = 32;
-    static constexpr bool IS_STAGED = true;
+    static constexpr bool IS_STAGED = true, TAKES_LEFTOVERS = false;
     struct {
         SharedRows<KEY_SIZE, KEYS> keys;
         SharedRows<D, KEYS> values;
@@ -261,6 +261,7 @@ static __global__ __launch_bounds__(THREADS, 2) void attend_rows(const __grid_co
         if (piece.rows == 0) return;
         __syncthreads();
         attend_piece(shared_as<PrefillBlock<Source>>(), job, pieces, piece);
+        if (!Source::TAKES_LEFTOVERS) return; // there is a block for each piece
     }
 }
 
@@ -268,7 +269,7 @@ template <typename Source>
 static void launch_rows(CudaDevice *device, const Prefill &job) {
     using Block = PrefillBlock<Source>;
     const int blocks = blocks_for(device, most_pieces(job.attention, job.batch, Block::ROWS),
-                                  job.staging.room && !Source::IS_STAGED);
+                                  job.staging.room && Source::TAKES_LEFTOVERS);
     launch<attend_rows<Source>>(device, {blocks, THREADS, sizeof(Block)}, job);
 }
 

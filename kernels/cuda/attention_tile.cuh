@@ -25,7 +25,6 @@ struct Bf16Tile : KeysAndValues<D, KEYS> {
     template <typename Queries>
     __device__ void score(Scores &scores, Queries &queries) {
         const int lane = lane_id();
-        Scores others = {}; // two chains of products take half as long as one
 #pragma unroll
         for (int chunk = 0; chunk < D / CHUNK; chunk += 4) {
             const uint4 first = load_matrices(queries.at(lane % 16, chunk + lane / 16)),
@@ -34,11 +33,9 @@ struct Bf16Tile : KeysAndValues<D, KEYS> {
             for (int n = 0; n < KEYS / 8; n++) {
                 const uint4 k = load_matrices(this->keys.at(8 * n + lane % 8, chunk + lane / 8));
                 multiply_add(scores[n], first, k.x, k.y);
-                multiply_add(KEYS < WARP ? others[n] : scores[n], second, k.z, k.w);
+                multiply_add(scores[n], second, k.z, k.w);
             }
         }
-#pragma unroll
-        for (int i = 0; i < KEYS / 2 && KEYS < WARP; i++) scores[i / 4][i % 4] += others[i / 4][i % 4];
     }
 
     __device__ void add_values(float (&outputs)[D / 8][4], Scores &odds) {

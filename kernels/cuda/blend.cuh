@@ -24,14 +24,8 @@ struct Blend {
         *this = all;
     }
 
-    // Zeros, of nothing.
     __device__ float4 mean() const {
-        float scale = weight == 0 ? 0 : __fdividef(1, weight);
+        float scale = __fdividef(1, weight);
         return {sum.x * scale, sum.y * scale, sum.z * scale, sum.w * scale};
-    }
-
-    __device__ uint2 packed_mean() const {
-        const float4 four = mean();
-        return {pack(four.x, four.y), pack(four.z, four.w)};
     }
 };

@@ -67,8 +67,14 @@ static __global__ __launch_bounds__(MOST_STORING_WARPS *WARP) void store_latents
     if (is_cached) fp8_cache_of(attention, job.batch).store(slot, chunk, eight);
 }
 
-constexpr int ABSORBING_WARPS = 4, ABSORBING_THREADS = ABSORBING_WARPS * WARP, SLAB = 64;
-using Slab = SharedRows<SLAB, MAX_HEAD_SIZE>; // some columns of a head's weights for its plain keys
+constexpr int ABSORBING_THREADS = 4 * WARP, SLAB = 64, SLAB_ROWS = 128;
+// Some columns of a head's weights for its plain keys. A block has as many as those need.
+using Slab = SharedRows<SLAB, SLAB_ROWS>;
+
+// A lane takes whole chunks of a query, so each 32 rows of weights are put in the order that this gives.
+static __device__ int slab_row(int dimension) {
+    return (dimension & ~30) | (dimension & 6) << 2 | (dimension & 24) >> 2;
+}
 
 // The block turns one token's queries. Expanded spans read them in place, and absorbed ones in work.heads.
 static __device__ void turn_queries(const LatentJob &job, HeadArray queries, int plain_size, int token) {
@@ -84,27 +90,31 @@ static __device__ void turn_queries(const LatentJob &job, HeadArray queries, int
     }
 }
 
-// One warp takes up to 16 tokens, whose queries go straight to registers.
-static __device__ void absorb_tokens(const LatentJob &job, Slab &slab, HeadArray queries, int plain_size,
+// One warp takes 16 of the slabs' columns for up to 16 tokens, whose queries go straight to registers.
+static __device__ void absorb_tokens(const LatentJob &job, Slab *slabs, HeadArray queries, int plain_size,
                                      int head, TokenRun run, int first_column) {
-    const int upper = lane_id() / 4, offset = lane_id() % 4 * 2;
-    auto pair = [&](int row, int i) {
-        const Bf16 *query = queries.at(run.first + row, head);
-        return row < run.count && i < plain_size ? *(const uint32_t *)(query + i + offset) : 0;
-    };
-    float sums[SLAB / 8][4] = {};
+    const int lane = lane_id(), rows[] = {lane / 4, lane / 4 + 8};
+    float sums[2][4] = {};
 #pragma unroll 1
-    for (int first = 0; first < plain_size; first += 128) {
-        uint4 operands[8];
+    for (int first = 0; first < plain_size; first += SLAB_ROWS, slabs++) {
+        uint4 chunks[SLAB_ROWS / 32][2];
 #pragma unroll
-        for (int k = 0, i = first; k < 8; k++, i += 16)
-            operands[k] = {pair(upper, i), pair(upper + 8, i), pair(upper, i + 8), pair(upper + 8, i + 8)};
+        for (int i = 0; i < SLAB_ROWS / 16; i++) {
+            const Bf16 *query = queries.at(run.first + min(rows[i % 2], run.count - 1), head);
+            const int dimension = first + i / 2 * 32 + lane % 4 * CHUNK;
+            chunks[i / 2][i % 2] = dimension < plain_size ? *(const uint4 *)(query + dimension) : uint4{};
+        }
+        __syncwarp(); // or the assembler would put off some loads until the first products are done
 #pragma unroll
-        for (int k = 0, i = first; k < 8; k++, i += 16) add_weighted_rows(sums, operands[k], slab, i, 0);
+        for (int k = 0; k < SLAB_ROWS / 32; k++) {
+            const uint4 upper = chunks[k][0], lower = chunks[k][1];
+            add_weighted_rows(sums, {upper.x, lower.x, upper.y, lower.y}, *slabs, 32 * k, 2 * warp_id());
+            add_weighted_rows(sums, {upper.z, lower.z, upper.w, lower.w}, *slabs, 32 * k + 16, 2 * warp_id());
+        }
     }
 #pragma unroll
-    for (int i = 0; i < SLAB / 4; i++) {
-        const int row = upper + i % 2 * 8, column = first_column + i / 2 * 8 + offset;
+    for (int i = 0; i < 4; i++) {
+        const int row = rows[i % 2], column = first_column + 16 * warp_id() + i / 2 * 8 + lane % 4 * 2;
         if (row < run.count && column < job.rank)
             *(uint32_t *)(job.heads().at(run.first + row, head) + column) =
                 pack(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]);
@@ -115,8 +125,8 @@ static __device__ void absorb_tokens(const LatentJob &job, Slab &slab, HeadArray
 static __global__
 __launch_bounds__(ABSORBING_THREADS) void absorb_queries(const __grid_constant__ LatentJob job,
                                                          const Latent latent, HeadArray queries, int teams) {
-    constexpr int AT_ONCE = 8, ROWS = ABSORBING_THREADS / Slab::CHUNKS;
-    __shared__ Slab slab;
+    constexpr int ROWS = ABSORBING_THREADS / Slab::CHUNKS, AT_ONCE = SLAB_ROWS / ROWS;
+    Slab *own = &shared_as<Slab>();
     const int slabs = CEIL_DIV(job.rank, SLAB), team_size = slabs * job.attention.heads,
               plain_size = latent.plain_size;
     let_next_kernel_start();
@@ -127,24 +137,24 @@ __launch_bounds__(ABSORBING_THREADS) void absorb_queries(const __grid_constant__
     const Linear keys = outputs_of(latent.expand, head * (plain_size + latent.value_size), plain_size);
     // What lies past the edges is a copy of them, and meets zeros or is not stored.
 #pragma unroll 1
-    for (int first = 0; first < plain_size; first += AT_ONCE * ROWS) {
-        const int row = first + threadIdx.x / Slab::CHUNKS;
+    for (int first = 0; first < plain_size; first += SLAB_ROWS) {
+        const int row = threadIdx.x / Slab::CHUNKS;
         uint4 chunks[AT_ONCE];
-        load_weights<AT_ONCE>(keys, chunks, [&](int i) {
-            return int2{min(row + i * ROWS, plain_size - 1),
+        load_weights(keys, chunks, [&](int i) {
+            return int2{min(first + row + i * ROWS, plain_size - 1),
                         min(first_column + chunk * CHUNK, job.rank - CHUNK)};
         });
 #pragma unroll
-        for (int i = 0; i < AT_ONCE; i++) *slab.at(row + i * ROWS, chunk) = chunks[i];
+        for (int i = 0; i < AT_ONCE; i++)
+            *own[first / SLAB_ROWS].at(slab_row(row + i * ROWS), chunk) = chunks[i];
     }
     __syncthreads();
     const StagedSpans staged(job.staging, job.batch);
-    for (int number = blockIdx.x / team_size * ABSORBING_WARPS + warp_id();;
-         number += teams * ABSORBING_WARPS) {
+    for (int number = blockIdx.x / team_size;; number += teams) {
         const TokenRun run = find_absorbed(job.batch, staged, number, 16);
         wait_for_inputs();
         if (run.count == 0) return;
-        absorb_tokens(job, slab, queries, plain_size, head, run, first_column);
+        absorb_tokens(job, own, queries, plain_size, head, run, first_column);
     }
 }
 
@@ -173,10 +183,11 @@ void cuda_attend_latent(Device *base, Bf16 *out, Bf16 *queries, Bf16 *in, const 
                                    query_size},
                     out_heads = {out, (size_t)heads * latent->value_size, latent->value_size};
     const int team_size = heads * CEIL_DIV(rank, SLAB),
-              teams = MIN(CEIL_DIV(tokens, 16 * ABSORBING_WARPS),
-                          CEIL_DIV(4 * device->multiprocessors, team_size));
-    launch<absorb_queries>(device, {teams * team_size + tokens, ABSORBING_THREADS}, job, *latent, query_heads,
-                           teams);
+              teams = MIN(CEIL_DIV(tokens, 32), CEIL_DIV(4 * device->multiprocessors, team_size));
+    launch<absorb_queries>(device,
+                           {teams * team_size + tokens, ABSORBING_THREADS,
+                            CEIL_DIV(latent->plain_size, SLAB_ROWS) * sizeof(Slab)},
+                           job, *latent, query_heads, teams);
     plan_splits(device, &job);
     attend_to_latents(device, job);
     expand_results(device, job, latent, out_heads);

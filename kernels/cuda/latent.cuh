@@ -66,7 +66,7 @@ inline __device__ TokenRun find_absorbed(const Batch &batch, const StagedSpans &
 
 // COUNT chunks of weights in bf16, all asked for before any is used. place(i) gives an output and an input.
 template <int COUNT, typename Place>
-__device__ void load_weights(const Linear &linear, uint4 *chunks, Place place) {
+__device__ void load_weights(const Linear &linear, uint4 (&chunks)[COUNT], Place place) {
     if (linear.weight) {
 #pragma unroll
         for (int i = 0; i < COUNT; i++)

@@ -26,12 +26,15 @@ struct LatentBlock {
         const uint32_t own = lane_id() < min(count, WARP_KEYS)
                                  ? slot_of(job.batch, piece.first_block, key + first + lane_id())
                                  : 0;
-        if (key + KEYS > piece.span_position) wait_for_inputs(); // this step stored some of them
+        const int first_new =
+            max(piece.span_position - key - first, 0); // the row from which this step stores
         if constexpr (IS_FP8) {
+            if (first_new < min(count, WARP_KEYS)) wait_for_inputs();
             fetched[stage][warp_id()].fetch(fp8_cache_of(job.attention, job.batch), own, count, reuse);
         } else {
 #pragma unroll
             for (int row = 0; row < WARP_KEYS; row++) {
+                if (row == first_new && row < count) wait_for_inputs();
                 const Bf16 *from = cache_row(job.attention, __shfl_sync(ALL_LANES, own, row));
 #pragma unroll
                 for (int i = 0; i < Tile::CHUNKS; i += WARP) {
@@ -90,12 +93,12 @@ static __device__ Piece find_split(const LatentJob &job, int rows, int split, in
 template <typename Block>
 static __device__ Softmax attend_piece(Block &block, const LatentJob &job, const Pieces &pieces,
                                        const Piece &piece, Reuse reuse) {
-#pragma unroll 1
-    for (int stage = 0; stage < STAGES; stage++)
-        block.fetch(job, piece, piece.begin + stage * KEYS, stage, reuse);
     const int first_row = warp_id() / QUAD * 16, quarter = warp_id() % QUAD;
     const Bf16 *upper = pieces.head_of(piece, first_row + Softmax::row(0, 0), job.heads()),
                *lower = pieces.head_of(piece, first_row + Softmax::row(0, 1), job.heads());
+#pragma unroll 1
+    for (int stage = 0; stage < STAGES; stage++)
+        block.fetch(job, piece, piece.begin + stage * KEYS, stage, reuse);
     wait_for_inputs();
     auto pair = [&](const Bf16 *head, int chunk) {
         const int column = Softmax::column(quarter * SCORED_CHUNKS + chunk);

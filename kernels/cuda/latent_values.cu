@@ -1,60 +1,84 @@
 // Carries latent attention's results out of the latent space, and on the way blends a decoding span's splits.
 // Bound by latency.
 //
-// A block holds some of one head's weights in registers, and multiplies COLUMNS results at a time. Where
-// tokens are few, several columns share a token's splits, and are blended after the product.
-#include "kernels/cuda/blend.cuh"
+// A block holds OUTPUTS rows of one head's weights in registers, and multiplies COLUMNS results at a time.
+// Where tokens are few, several columns share a token's splits, and are added up after the product.
 #include "kernels/cuda/latent.cuh"
 
 constexpr int COLUMNS = 8, CHUNKS = LATENT_RANK / CHUNK, THREADS = COLUMNS * CHUNKS;
-constexpr int OUTPUTS = 128, PARTS = THREADS / WARP / (OUTPUTS / 16); // warps that share an output's inputs
-constexpr int STEPS = CHUNKS / PARTS / 4;                             // of four chunks, by each of them
 
-// Some of the results of one head of a token, equally far apart.
+// One head's results for one token: a mean of the latents for each split, and how much that weighs.
 struct Results {
     const Bf16 *means;
-    const float *log_weights; // or null for a single one
-    int count, stride;
+    const float *log_weights; // or null, for a single one
+    int count;
+    int heads, rank;
 
-    __device__ void blend(Blend (&halves)[2], int rank, int chunk) const {
-        constexpr int AT_ONCE = 5;
+    __device__ float log_weight(int split) const {
+        return split >= count ? -INFINITY : log_weights ? log_weights[split * heads] : 0;
+    }
+
+    // The whole warp calls these two.
+    __device__ float log_of_total() const {
+        float peak = NO_SCORE, weight = 0;
 #pragma unroll 1
-        for (int first = 0; first < count && chunk * CHUNK < rank; first += AT_ONCE) {
-            uint4 chunks[AT_ONCE] = {};
-            float peaks[AT_ONCE];
+        for (int split = lane_id(); split < count; split += WARP) {
+            const float own = log_weight(split), higher = fmaxf(peak, own);
+            weight = weight * power_of_two(peak - higher) + power_of_two(own - higher);
+            peak = higher;
+        }
+        const float highest = reduce_lanes(peak, Largest());
+        return highest + __log2f(fmaxf(reduce_lanes(weight * power_of_two(peak - highest), Sum()), 1));
+    }
+
+    // What every `step`th split from `first` on adds to a chunk of the blend of all.
+    __device__ uint4 share_of_blend(int chunk, int first, int step) const {
+        constexpr int AT_ONCE = 5;
+        uint4 chunks[AT_ONCE];
+        float logs[AT_ONCE];
+        auto load = [&] {
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++, first += step) {
+                const bool exists = first < count && chunk * CHUNK < rank;
+                chunks[i] = exists ? ((const uint4 *)(means + first * heads * rank))[chunk] : uint4{};
+                logs[i] = log_weight(first);
+            }
+        };
+        load();
+        const float total = log_of_total();
+        Eight sum = {};
+#pragma unroll 1
+        for (;; load()) {
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++) {
-                const int entry = (first + i) * stride;
-                peaks[i] = first + i >= count ? -INFINITY : log_weights ? log_weights[entry] : 0;
-                if (first + i < count) chunks[i] = ((const uint4 *)(means + entry * rank))[chunk];
-            }
+                const Eight mean = Eight::of(chunks[i]);
+                const float share = power_of_two(logs[i] - total);
 #pragma unroll
-            for (int half = 0; half < 2; half++) {
-                halves[half].add<AT_ONCE>([&](int i) {
-                    const float2 low = unpack(half_of(chunks[i], half).x),
-                                 high = unpack(half_of(chunks[i], half).y);
-                    return Blend{peaks[i], 1, {low.x, low.y, high.x, high.y}};
-                });
+                for (int j = 0; j < CHUNK; j++) sum.values[j] += share * mean.values[j];
             }
+            if (first >= count) return sum.packed();
         }
     }
 };
 
-// One of `shares` columns' share of a token. The whole warp calls it.
-static __device__ Results results_of(const LatentJob &job, const Splits &splits, int token, int head,
-                                     int share, int shares) {
-    if (token >= job.batch.decode_count) return {job.heads().at(token, head), nullptr, share == 0};
-    const size_t entry = (size_t)(splits.before(job, token) + share) * job.attention.heads + head;
+// The whole warp calls it.
+static __device__ Results results_of(const LatentJob &job, const Splits &splits, int token, int head) {
+    const int heads = job.attention.heads;
+    if (token >= job.batch.decode_count) return {job.heads().at(token, head), nullptr, 1, heads, job.rank};
+    const size_t entry = (size_t)splits.before(job, token) * heads + head;
     return {job.work.means + entry * job.rank, job.work.log_weights + entry,
-            CEIL_DIV(splits.of(job.batch.spans[token]) - share, shares), shares * job.attention.heads};
+            splits.of(job.batch.spans[token]), heads, job.rank};
 }
 
-static __global__ __launch_bounds__(THREADS) void expand_values(const __grid_constant__ LatentJob job,
-                                                                const Latent latent, HeadArray out,
-                                                                int shares) {
-    __shared__ uint4 means[COLUMNS][CHUNKS + 4]; // padded, to spread two rows of four over the banks
-    __shared__ float2 peaks_and_weights[COLUMNS];
-    __shared__ float4 sums[PARTS][COLUMNS][OUTPUTS / 4 + 1];
+// A token has 2^log_shares columns.
+template <int OUTPUTS>
+static __global__ __launch_bounds__(THREADS, OUTPUTS <= 32 ? 2 : 1) void expand_values(
+    const __grid_constant__ LatentJob job, const Latent latent, HeadArray out, int log_shares) {
+    constexpr int PARTS = THREADS / WARP / (OUTPUTS / 16); // warps that share an output's inputs
+    constexpr int STEPS = CHUNKS / PARTS / 4;              // of four chunks, by each of them
+    // Rows are padded, to spread them over the banks.
+    __shared__ uint4 means[COLUMNS][CHUNKS + 4];
+    __shared__ float2 sums[PARTS][COLUMNS][OUTPUTS / 2 + 2];
     const int size = latent.value_size, slabs = CEIL_DIV(size, OUTPUTS), kinds = slabs * job.attention.heads;
     const int head = blockIdx.x % kinds / slabs, first_output = blockIdx.x % slabs * OUTPUTS;
     const int lane = lane_id(), part = warp_id() % PARTS, row = warp_id() / PARTS * 16 + lane / 4,
@@ -63,67 +87,68 @@ static __global__ __launch_bounds__(THREADS) void expand_values(const __grid_con
     const Linear values =
         outputs_of(latent.expand, head * (latent.plain_size + size) + latent.plain_size, size);
     // What lies past the edges is a copy of them, and meets zeros or is not stored.
-    uint4 weights[STEPS][2];
-    load_weights<2 * STEPS>(values, &weights[0][0], [&](int i) {
+    uint4 weights[2 * STEPS];
+    load_weights(values, weights, [&](int i) {
         return int2{min(first_output + row + i % 2 * 8, size - 1),
                     min((first_chunk + i / 2 * 4) * CHUNK, job.rank - CHUNK)};
     });
     const Splits splits(job);
     const StagedSpans staged(job.staging, job.batch);
-    const int column = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS;
+    const int column = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS, shares = 1 << log_shares;
 
     for (int number = blockIdx.x / kinds;; number += gridDim.x / kinds) {
-        const TokenRun run = find_absorbed(job.batch, staged, number, COLUMNS / shares);
+        const TokenRun run = find_absorbed(job.batch, staged, number, COLUMNS >> log_shares);
         Results results = {};
-        if (column / shares < run.count)
-            results = results_of(job, splits, run.first + column / shares, head, column % shares, shares);
+        if (column >> log_shares < run.count)
+            results = results_of(job, splits, run.first + (column >> log_shares), head);
         wait_for_inputs();
         if (run.count == 0) return;
-        Blend halves[2];
-        results.blend(halves, job.rank, chunk);
-        const uint2 low = halves[0].packed_mean(), high = halves[1].packed_mean();
-        means[column][chunk] = {low.x, low.y, high.x, high.y};
-        if (chunk == 0) peaks_and_weights[column] = {halves[0].peak, halves[0].weight};
+        means[column][chunk] = results.share_of_blend(chunk, column & (shares - 1), shares);
         __syncthreads();
 
         float own[2][4] = {};
 #pragma unroll
         for (int k = 0; k < STEPS; k++) {
-            const uint4 upper = weights[k][0], lower = weights[k][1],
+            const uint4 upper = weights[2 * k], lower = weights[2 * k + 1],
                         x = means[lane / 4][first_chunk + 4 * k];
             multiply_add(own[0], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
             multiply_add(own[1], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
         }
+        // A token's first column gets the sum of them all.
 #pragma unroll
-        for (int i = 0; i < 4; i++)
-            ((float *)sums[part][lane % 4 * 2 + i % 2])[row + i / 2 * 8] = own[0][i] + own[1][i];
-        __syncthreads();
-
-        // A warp a token.
-        if (warp_id() < run.count && first_output + 4 * lane < size) {
-            Blend blend;
-            blend.add<COLUMNS>([&](int i) {
-                if (i >= shares) return Blend{};
-                static_assert(PARTS == 2, "they are added here");
-                const int from = warp_id() * shares + i;
-                const auto [peak, weight] = peaks_and_weights[from];
-                const float4 a = sums[0][from][lane], b = sums[1][from][lane];
-                return Blend{
-                    peak,
-                    weight,
-                    {weight * (a.x + b.x), weight * (a.y + b.y), weight * (a.z + b.z), weight * (a.w + b.w)}};
-            });
-            ((uint2 *)(out.at(run.first + warp_id(), head) + first_output))[lane] = blend.packed_mean();
+        for (int half = 0; half < 2; half++) {
+            const float odd = own[0][2 * half + 1] + own[1][2 * half + 1];
+            float even = own[0][2 * half] + own[1][2 * half] + (shares > 1 ? odd : 0);
+            if (shares > 2) even += __shfl_xor_sync(ALL_LANES, even, 1);
+            if (shares > 4) even += __shfl_xor_sync(ALL_LANES, even, 2);
+            ((float *)sums[part][lane % 4 * 2])[row + 8 * half] = even;
+            ((float *)sums[part][lane % 4 * 2 + 1])[row + 8 * half] = odd;
         }
         __syncthreads();
+
+        const int token = threadIdx.x / (OUTPUTS / 2), pair = threadIdx.x % (OUTPUTS / 2);
+        if (token < run.count && first_output + 2 * pair < size) {
+            float2 sum = {};
+#pragma unroll
+            for (auto &all : sums)
+                sum.x += all[token << log_shares][pair].x, sum.y += all[token << log_shares][pair].y;
+            ((uint32_t *)(out.at(run.first + token, head) + first_output))[pair] = pack(sum.x, sum.y);
+        }
     }
 }
 
-void expand_results(CudaDevice *device, const LatentJob &job, const Latent *latent, HeadArray out) {
+template <int OUTPUTS>
+static void launch_values(CudaDevice *device, const LatentJob &job, const Latent *latent, HeadArray out) {
     const int kinds = CEIL_DIV(latent->value_size, OUTPUTS) * job.attention.heads,
               room = MAX(device->multiprocessors / kinds, 1), tokens = job.batch.token_count;
-    int shares = COLUMNS;
-    while (shares > 1 && tokens * shares > room * COLUMNS) shares /= 2;
-    const int runs = MIN(CEIL_DIV(tokens * shares, COLUMNS), room);
-    launch<expand_values>(device, {runs * kinds, THREADS}, job, *latent, out, shares);
+    int log_shares = __builtin_ctz(COLUMNS);
+    while (log_shares > 0 && tokens << log_shares > room * COLUMNS) log_shares--;
+    const int runs = MIN(CEIL_DIV(tokens << log_shares, COLUMNS), room);
+    launch<expand_values<OUTPUTS>>(device, {runs * kinds, THREADS}, job, *latent, out, log_shares);
+}
+
+// Narrow blocks start sooner, since they fit beside others, but each blends the splits again.
+void expand_results(CudaDevice *device, const LatentJob &job, const Latent *latent, HeadArray out) {
+    const bool are_few = job.batch.token_count * job.attention.heads <= device->multiprocessors / 2;
+    are_few ? launch_values<32>(device, job, latent, out) : launch_values<128>(device, job, latent, out);
 }
