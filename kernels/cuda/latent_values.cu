@@ -9,66 +9,63 @@ constexpr int COLUMNS = 8, CHUNKS = LATENT_RANK / CHUNK, THREADS = COLUMNS * CHU
 
 // One head's results for one token: a mean of the latents for each split, and how much that weighs.
 struct Results {
-    const Bf16 *means;
+    const uint4 *means;       // this thread's chunk of the first
     const float *log_weights; // or null, for a single one
     int count;
-    int heads, rank;
 
-    __device__ float log_weight(int split) const {
-        return split >= count ? -INFINITY : log_weights ? log_weights[split * heads] : 0;
+    // The whole warp calls these.
+    static __device__ Results of(const LatentJob &job, const Splits &splits, int token, int head, int chunk) {
+        if (token >= job.batch.decode_count)
+            return {(uint4 *)job.heads().at(token, head) + chunk, nullptr, 1};
+        const size_t entry = (size_t)splits.before(job, token) * job.attention.heads + head;
+        return {(uint4 *)(job.work.means + entry * job.rank) + chunk, job.work.log_weights + entry,
+                splits.of(job.batch.spans[token])};
     }
 
-    // The whole warp calls these two.
-    __device__ float log_of_total() const {
+    __device__ float log_of_total(int heads) const {
         float peak = NO_SCORE, weight = 0;
 #pragma unroll 1
-        for (int split = lane_id(); split < count; split += WARP) {
-            const float own = log_weight(split), higher = fmaxf(peak, own);
-            weight = weight * power_of_two(peak - higher) + power_of_two(own - higher);
+        for (int first = lane_id(); first < count; first += 2 * WARP) {
+            const float one = log_weights[first * heads],
+                        other = first + WARP < count ? log_weights[(first + WARP) * heads] : -INFINITY,
+                        higher = fmaxf(peak, fmaxf(one, other));
+            weight = weight * power_of_two(peak - higher) + power_of_two(one - higher) +
+                     power_of_two(other - higher);
             peak = higher;
         }
         const float highest = reduce_lanes(peak, Largest());
-        return highest + __log2f(fmaxf(reduce_lanes(weight * power_of_two(peak - highest), Sum()), 1));
+        return highest + __log2f(reduce_lanes(weight * power_of_two(peak - highest), Sum()));
     }
 
-    // What every `step`th split from `first` on adds to a chunk of the blend of all.
-    __device__ uint4 share_of_blend(int chunk, int first, int step) const {
+    // What every `step`th split from `first` on adds to the blend of all.
+    __device__ uint4 share_of_blend(const LatentJob &job, int first, int step) const {
         constexpr int AT_ONCE = 5;
-        uint4 chunks[AT_ONCE];
-        float logs[AT_ONCE];
-        auto load = [&] {
-#pragma unroll
-            for (int i = 0; i < AT_ONCE; i++, first += step) {
-                const bool exists = first < count && chunk * CHUNK < rank;
-                chunks[i] = exists ? ((const uint4 *)(means + first * heads * rank))[chunk] : uint4{};
-                logs[i] = log_weight(first);
-            }
-        };
-        load();
-        const float total = log_of_total();
+        if (first >= count) return {};
+        if (!log_weights) return *means;
+        const int heads = job.attention.heads, stride = heads * (job.rank / CHUNK);
+        float total = 0;
         Eight sum = {};
 #pragma unroll 1
-        for (;; load()) {
+        for (int split = first; split < count; split += AT_ONCE * step) {
+            uint4 chunks[AT_ONCE];
+            float logs[AT_ONCE];
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++) {
+                const int own = min(split + i * step, count - 1);
+                chunks[i] = means[own * stride], logs[i] = log_weights[own * heads];
+            }
+            if (split == first) total = log_of_total(heads);
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++) {
                 const Eight mean = Eight::of(chunks[i]);
-                const float share = power_of_two(logs[i] - total);
+                const float share = split + i * step < count ? power_of_two(logs[i] - total) : 0;
 #pragma unroll
                 for (int j = 0; j < CHUNK; j++) sum.values[j] += share * mean.values[j];
             }
-            if (first >= count) return sum.packed();
         }
+        return sum.packed();
     }
 };
-
-// The whole warp calls it.
-static __device__ Results results_of(const LatentJob &job, const Splits &splits, int token, int head) {
-    const int heads = job.attention.heads;
-    if (token >= job.batch.decode_count) return {job.heads().at(token, head), nullptr, 1, heads, job.rank};
-    const size_t entry = (size_t)splits.before(job, token) * heads + head;
-    return {job.work.means + entry * job.rank, job.work.log_weights + entry,
-            splits.of(job.batch.spans[token]), heads, job.rank};
-}
 
 // A token has 2^log_shares columns.
 template <int OUTPUTS>
@@ -98,12 +95,14 @@ static __global__ __launch_bounds__(THREADS, OUTPUTS <= 32 ? 2 : 1) void expand_
 
     for (int number = blockIdx.x / kinds;; number += gridDim.x / kinds) {
         const TokenRun run = find_absorbed(job.batch, staged, number, COLUMNS >> log_shares);
+        const bool exists = chunk * CHUNK < job.rank;
         Results results = {};
         if (column >> log_shares < run.count)
-            results = results_of(job, splits, run.first + (column >> log_shares), head);
+            results = Results::of(job, splits, run.first + (column >> log_shares), head, exists ? chunk : 0);
         wait_for_inputs();
         if (run.count == 0) return;
-        means[column][chunk] = results.share_of_blend(chunk, column & (shares - 1), shares);
+        const uint4 share = results.share_of_blend(job, column & (shares - 1), shares);
+        means[column][chunk] = exists ? share : uint4{};
         __syncthreads();
 
         float own[2][4] = {};
