@@ -1,7 +1,6 @@
 // Times the CUDA ops alone, as replayed graphs over data that overflows the L2 cache. Needs 16 GB.
 // kernel_speed [--portable] [layers|attention|sampling|fp8|experts|delta_net|latent]
 #include <stdio.h>
-#include <stdlib.h> // STAMP
 
 #include "base/clock.h"
 #include "base/memory.h"
@@ -225,43 +224,6 @@ static void time_sampling(const float *logits, int rows, Sampling sampling) {
 }
 
 static void time_layers(void) {
-    if (getenv("FLAGS")) {
-        Shape all[] = {SHAPES[0],
-                       SHAPES[1],
-                       SHAPES[2],
-                       {"30B", 2048, 4096, 32, 4, 128, .has_norms = true},
-                       {"4B", 2560, 9728, 32, 8, 128, .has_norms = true},
-                       {"Next", 2048, 4096, 16, 2, 256, .has_norms = true, .unturned = 192}};
-        in_fp8 = getenv("FP8");
-        for (char *m = getenv("MODELS"); *m; m++)
-            for (char *r = getenv("ROWS"); *r;) {
-                int rows = strtol(r, &r, 10);
-                const Shape *shape = all + *m - '0';
-                printf("%-13s %3d rows: none %.1f", shape->name, rows, layer_microseconds(shape, rows, 0));
-                for (char *p = getenv("FLAGS"); *p;) {
-                    char t[20];
-                    sprintf(t, "%ld", strtol(p, &p, 10));
-                    setenv("FLAG", t, 1);
-                    printf("  [%s] %.1f", t, layer_microseconds(shape, rows, 1030));
-                }
-                puts("");
-            }
-        return;
-    } // STAMP
-    if (getenv("FLAGS")) {
-        for (const Shape *shape = SHAPES; shape < SHAPES + 3; shape++) {
-            time_layer(shape, 1, 0);
-            for (char *p = getenv("FLAGS"); *p;) {
-                char t[20];
-                sprintf(t, "%ld", strtol(p, &p, 10));
-                setenv("FLAG", t, 1);
-                printf("flag %3s ", t);
-                time_layer(shape, 1, 1024);
-            }
-        }
-        attend(SHAPES, &(Batch){.decode_count = 0}, (Mix){1, 1, 1, 1});
-        return;
-    } // STAMP
     for (const Shape *shape = SHAPES; shape < SHAPES + COUNT_OF(SHAPES); shape++) {
         for (int rows = 1; rows <= 256; rows *= 2) {
             time_layer(shape, rows, 0);
@@ -298,17 +260,6 @@ static void time_fp8(void) {
     const Shape *largest = &SHAPES[COUNT_OF(SHAPES) - 1];
     in_fp8 = true;
     puts("In FP8:");
-    if (getenv("FLAGS")) {
-        for (char *p = getenv("FLAGS"); *p;) {
-            char t[20];
-            sprintf(t, "%ld", strtol(p, &p, 10));
-            setenv("FLAG", t, 1);
-            printf("flag %3s ", t);
-            time_attention(largest, (Mix){256, 1, 1024, 1024});
-            time_attention(largest, (Mix){512, 1, 1000, 2000});
-        }
-        return;
-    } // STAMP
     for (int rows = 1; rows <= 1024; rows *= 2) time_layer(largest, rows, 0);
     const Mix mixes[] = {{1, 1, 1024, 1024},
                          {256, 1, 1024, 1024},
@@ -439,7 +390,6 @@ static void open_gpu(bool portable) {
                          .delta_net = QWEN3_NEXT,
                          .latent_rank = RANK,
                          .query_rank = QUERY_RANK};
-    if (getenv("WIDTH")) limits.width = atoi(getenv("WIDTH")); // STAMP
     if (!gpu || !gpu->ops->reserve(gpu, &limits, &error)) die("%s", error.message);
     op = gpu->ops;
     puts(gpu->name);

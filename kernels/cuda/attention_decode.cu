@@ -16,11 +16,11 @@ constexpr int ITEM_ROWS = 16; // a larger group of queries is several items
 constexpr int SHORT_UNITS = 6;
 
 // A block's result for its first item, if an earlier block shares that. Each entry has one reader.
-struct PartialAttention {
-    uint4 means[ITEM_ROWS * MAX_HEAD_SIZE / 4];
-    volatile uint32_t log_weights[ITEM_ROWS * MAX_HEAD_SIZE / 4];
+template <int D>
+struct Partial {
+    uint4 means[ITEM_ROWS * D / 4];
+    volatile uint32_t log_weights[ITEM_ROWS * D / 4];
 };
-static_assert(sizeof(PartialAttention) == PARTIAL_ATTENTION_BYTES, "the scratch has room for it");
 
 template <int D_, int STAGES_, bool IS_FP8_>
 struct DecodeBlock {
@@ -30,6 +30,11 @@ struct DecodeBlock {
     // What the rings hold, if that is less. Cutting finer would cost more in merging than it saves.
     static constexpr int UNIT_KEYS = MIN(STAGES * TILE_KEYS, 128);
     static constexpr int MERGED_ROWS = 8; // at a time
+    // On one of Hopper's multiprocessors. FP8 has twice the arithmetic for each byte, which takes more warps.
+    static constexpr int MOST_BLOCKS = IS_FP8 && D <= 128 ? 3 : 2;
+    static_assert(MOST_BLOCKS * sizeof(Partial<D>) <=
+                      MOST_BLOCKS_PER_MULTIPROCESSOR * PARTIAL_ATTENTION_BYTES,
+                  "the scratch has room for them");
     using Tile = std::conditional_t<IS_FP8, Fp8Tile<D, WARP_KEYS>, Bf16Tile<D, WARP_KEYS>>;
     union alignas(128) {
         Tile tile;
@@ -47,7 +52,7 @@ struct Decode {
     Attention attention;
     Batch batch;
     int group;
-    PartialAttention *partials; // [blocks]
+    void *partials; // a Partial for each block
 };
 
 // The part of one item that falls to this block.
@@ -205,7 +210,8 @@ static __device__ void publish_warp(Block &block, int stage, const RunningSoftma
 }
 
 // Adds one entry of the results of `count` blocks, as they come. They send those before they wait for any.
-static __device__ void collect(Blend &blend, PartialAttention *partials, int count, int entry) {
+template <int D>
+static __device__ void collect(Blend &blend, Partial<D> *partials, int count, int entry) {
     constexpr int AT_ONCE = 10;
     constexpr unsigned MOST_SPINS = 1 << 27; // a minute or so
 #pragma unroll 1
@@ -255,7 +261,7 @@ static __device__ void finish_rows(Block &block, int stage, const Decode &job, c
             return Blend{own.x, own.y,
                          *(float4 *)&block.rings[warp][stage].outputs[row][skewed(row, dimension)]};
         });
-        PartialAttention *partial = job.partials + blockIdx.x;
+        Partial<Block::D> *partial = (Partial<Block::D> *)job.partials + blockIdx.x;
         if (!segment.starts_item) {
             const float4 mean = blend.mean();
             post(&partial->means[entry], sendable(reinterpret_cast<const uint4 &>(mean)));
@@ -285,8 +291,10 @@ static __device__ void zero_padding_rows(const Decode &job) {
     }
 }
 
+// The smallest heads keep to 128 registers, which leaves room for another block of a product.
 template <typename Block>
-static __global__ __launch_bounds__(THREADS) void attend_tokens(const __grid_constant__ Decode job) {
+static __global__ __launch_bounds__(THREADS, Block::D == 64 ? 4 : Block::MOST_BLOCKS) void attend_tokens(
+    const __grid_constant__ Decode job) {
     Block &block = shared_as<Block>();
     auto &ring = block.rings[warp_id()];
     const int first_key = Block::WARP_KEYS * warp_id(); // of each tile
@@ -343,19 +351,24 @@ static __global__ __launch_bounds__(THREADS) void attend_tokens(const __grid_con
 }
 
 void empty_partial_attention(CudaDevice *device) {
-    const size_t bytes = MOST_BLOCKS_PER_MULTIPROCESSOR * device->multiprocessors * sizeof(PartialAttention);
+    const size_t bytes = MOST_BLOCKS_PER_MULTIPROCESSOR * device->multiprocessors * PARTIAL_ATTENTION_BYTES;
     CUDA_CHECK(cudaMemsetAsync(device->scratch.partials, EMPTY_BYTE, bytes, device->stream));
 }
 
-template <typename Block>
+template <int D, bool IS_FP8>
 static void launch_decode(CudaDevice *device, const Decode &job) {
-    // With many items, a second block hides the pauses between them. With few, that room is better spent
-    // on the next kernel's weights.
+    using Deep = DecodeBlock<D, 3, IS_FP8>;
+    using Shallow = DecodeBlock<D, 2, IS_FP8>;
+    constexpr size_t HOPPER_BYTES = (228 << 10) / Deep::MOST_BLOCKS - (1 << 10);
+    static_assert(sizeof(Shallow) <= MIN(HOPPER_BYTES, 99 << 10), "see CudaDevice.is_hopper");
+    // With many items, more blocks hide the pauses between them. With few, that room is better spent on the
+    // next kernel's weights.
     const int items = job.batch.decode_count * job.attention.kv_heads * CEIL_DIV(job.group, ITEM_ROWS);
     const bool many = device->is_hopper && items >= device->multiprocessors;
-    const int blocks = (many ? MOST_BLOCKS_PER_MULTIPROCESSOR : 1) * device->multiprocessors;
-    static_assert(sizeof(Block) <= (Block::STAGES == 3 ? 113 : 99) << 10, "see CudaDevice.is_hopper");
-    launch<attend_tokens<Block>>(device, {blocks, THREADS, sizeof(Block)}, job);
+    const int blocks = (many ? Deep::MOST_BLOCKS : 1) * device->multiprocessors;
+    if (device->is_hopper && (!many || sizeof(Deep) <= HOPPER_BYTES))
+        return launch<attend_tokens<Deep>>(device, {blocks, THREADS, sizeof(Deep)}, job);
+    launch<attend_tokens<Shallow>>(device, {blocks, THREADS, sizeof(Shallow)}, job);
 }
 
 void attend_decode(CudaDevice *device, Bf16 *out, const Bf16 *qkv, const Attention *attention,
@@ -363,10 +376,6 @@ void attend_decode(CudaDevice *device, Bf16 *out, const Bf16 *qkv, const Attenti
     const Decode job = {
         out, qkv, *attention, *batch, attention->heads / attention->kv_heads, device->scratch.partials};
     with_padded_head(attention->head_size, [&](auto d) {
-        with_flag(attention->fp8_cache, [&](auto is_fp8) {
-            constexpr int D = decltype(d)::value;
-            device->is_hopper ? launch_decode<DecodeBlock<D, 3, is_fp8()>>(device, job)
-                              : launch_decode<DecodeBlock<D, 2, is_fp8()>>(device, job);
-        });
+        attention->fp8_cache ? launch_decode<d(), true>(device, job) : launch_decode<d(), false>(device, job);
     });
 }

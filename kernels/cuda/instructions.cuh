@@ -77,9 +77,10 @@ enum class Reuse : uint64_t { LIKELY = 0x1000000000000000, NONE = 0x12f000000000
 
 // Starts copying a chunk to shared memory; if it is not `valid`, reads nothing and writes zeros.
 inline __device__ void copy_chunk(uint4 *to, const void *from, bool valid, Reuse reuse = Reuse::LIKELY) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)),
-                 "l"(from), "r"(valid ? 16 : 0), "l"((uint64_t)reuse)
-                 : "memory");
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)),
+        "l"(from), "r"(valid ? 16 : 0), "l"((uint64_t)reuse)
+        : "memory");
 }
 
 // The same for four bytes.

@@ -100,7 +100,7 @@ void test_attention(Pair *pair) {
         CHECK_MIX(one_stream);
         CHECK_MIX(edges);
         CHECK_MIX(mixed);
-        if (i == 0 || !pair->quick) CHECK_MIX(crowd);
+        if (i == 0 || i == 6 || !pair->quick) CHECK_MIX(crowd);
         if (pair->quick) continue;
         CHECK_MIX(long_stream);
         CHECK_MIX(long_prefill);

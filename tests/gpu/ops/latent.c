@@ -8,15 +8,19 @@ typedef struct {
     bool fp8_cache;
 } LatentShape;
 
-// The same weights. The CPU would widen them again for every head of every token, which takes minutes.
+// The same weights, as the product with a unit matrix shows them. The CPU would widen them again for every
+// head of every token, which takes minutes.
 static Linear in_bf16(Pair *pair, Linear linear) {
     if (linear.weight) return linear;
-    size_t inputs = linear.inputs, span = linear.fp8.span, count = linear.outputs * inputs;
-    Bf16 *weight = twin_new(pair, count, sizeof(Bf16)).on[CPU];
-    for (size_t i = 0; i < count; i++) {
-        float scale = linear.fp8.scales[i / inputs * CEIL_DIV(inputs, span) + i % inputs / span];
-        weight[i] = bf16_from_float(fp8_to_float(linear.fp8.values[i]) * scale);
-    }
+    Device *cpu = pair->devices[CPU];
+    size_t inputs = linear.inputs, outputs = linear.outputs, count = outputs * inputs;
+    Bf16 *unit = NEW(Bf16, inputs * inputs), *transposed = NEW(Bf16, count),
+         *weight = cpu->ops->allocate(cpu, count * sizeof *weight);
+    for (size_t i = 0; i < inputs; i++) unit[i * inputs + i] = bf16_from_float(1);
+    cpu->ops->matmul(cpu, transposed, unit, linear.inputs, &linear);
+    for (size_t i = 0; i < count; i++) weight[i] = transposed[i % inputs * outputs + i / inputs];
+    free(unit);
+    free(transposed);
     return (Linear){weight, .outputs = linear.outputs, .inputs = linear.inputs};
 }
 
