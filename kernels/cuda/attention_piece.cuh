@@ -126,7 +126,7 @@ struct Prefill {
     __device__ void write(Softmax &softmax, const Pieces &pieces, const Piece &piece, int first_row) const {
         const HeadArray gates = {queries.first + attention.head_size, queries.token_stride,
                                  queries.head_stride};
-        if (attention.gated)
+        if (attention.gated && piece.end > 0) // padding gives zeros, whatever its gates hold
             softmax.gate(attention.head_size,
                          [&](int row) { return pieces.head_of(piece, first_row + row, gates); });
         softmax.write(attention.head_size,

@@ -26,8 +26,7 @@ struct LatentBlock {
         const uint32_t own = lane_id() < min(count, WARP_KEYS)
                                  ? slot_of(job.batch, piece.first_block, key + first + lane_id())
                                  : 0;
-        const int first_new =
-            max(piece.span_position - key - first, 0); // the row from which this step stores
+        const int first_new = max(piece.span_position - key - first, 0); // this step stores the rest
         if constexpr (IS_FP8) {
             if (first_new < min(count, WARP_KEYS)) wait_for_inputs();
             fetched[stage][warp_id()].fetch(fp8_cache_of(job.attention, job.batch), own, count, reuse);
