@@ -359,14 +359,19 @@ template <int D, bool IS_FP8>
 static void launch_decode(CudaDevice *device, const Decode &job) {
     using Deep = DecodeBlock<D, 3, IS_FP8>;
     using Shallow = DecodeBlock<D, 2, IS_FP8>;
-    constexpr size_t HOPPER_BYTES = (228 << 10) / Deep::MOST_BLOCKS - (1 << 10);
-    static_assert(sizeof(Shallow) <= MIN(HOPPER_BYTES, 99 << 10), "see CudaDevice.is_hopper");
-    // With many items, more blocks hide the pauses between them. With few, that room is better spent on the
-    // next kernel's weights.
-    const int items = job.batch.decode_count * job.attention.kv_heads * CEIL_DIV(job.group, ITEM_ROWS);
-    const bool many = device->is_hopper && items >= device->multiprocessors;
-    const int blocks = (many ? Deep::MOST_BLOCKS : 1) * device->multiprocessors;
-    if (device->is_hopper && (!many || sizeof(Deep) <= HOPPER_BYTES))
+    constexpr size_t HOPPER_BYTES = 228 << 10, RESERVED = 1 << 10; // of a multiprocessor; for each block
+    static_assert(sizeof(Shallow) <= 99 << 10 && 2 * (sizeof(Deep) + RESERVED) <= HOPPER_BYTES &&
+                      Deep::MOST_BLOCKS * (sizeof(Shallow) + RESERVED) <= HOPPER_BYTES,
+                  "see CudaDevice.is_hopper");
+    // With many items, more blocks hide the pauses between them, though a third cuts more items in two. With
+    // few, that room is better spent on the next kernel's weights.
+    const int items = job.batch.decode_count * job.attention.kv_heads * CEIL_DIV(job.group, ITEM_ROWS),
+              load = device->is_hopper ? items / device->multiprocessors : 0;
+    const int sharing = load < 1   ? 1
+                        : load < 9 ? 2
+                                   : Deep::MOST_BLOCKS,
+              blocks = sharing * device->multiprocessors;
+    if (device->is_hopper && sharing * (sizeof(Deep) + RESERVED) <= HOPPER_BYTES)
         return launch<attend_tokens<Deep>>(device, {blocks, THREADS, sizeof(Deep)}, job);
     launch<attend_tokens<Shallow>>(device, {blocks, THREADS, sizeof(Shallow)}, job);
 }

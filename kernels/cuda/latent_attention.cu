@@ -152,8 +152,7 @@ static __global__ __launch_bounds__(Block::WARPS *WARP,
     let_next_kernel_start();
     const Pieces pieces = {job.attention, job.batch, Block::ROWS, StagedSpans({}, job.batch)};
     const Piece piece = find_split(job, Block::ROWS, split, blockIdx.x % groups * Block::ROWS);
-    // Idle blocks make room for the next kernel at once. The first waits for all, so that the order holds.
-    if (piece.rows == 0) return blockIdx.x == 0 ? wait_for_inputs() : void();
+    if (piece.rows == 0) return wait_for_inputs();
     const Softmax softmax =
         attend_piece(shared_as<Block>(), job, pieces, piece, groups == 1 ? Reuse::NONE : Reuse::LIKELY);
     const size_t first_entry = (size_t)split * heads + piece.first_row;
