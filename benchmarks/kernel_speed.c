@@ -292,7 +292,7 @@ static void time_expert_layer(const ExpertsShape *shape, int rows) {
     Batch batch = make_batch((Mix){1, rows, rows, rows});
     int count = shape->routing.count, chosen = shape->routing.chosen;
     size_t values = (size_t)3 * shape->width * shape->inner;
-    Stream in = {stream.residual, stream.normed, .rows = rows, .width = shape->width};
+    Stream in = {.normed = pool, .rows = rows, .width = shape->width};
     op->begin_recording(gpu);
     for (int i = 0; i < REPEATS; i++) {
         Experts experts = {shape->routing, linear(count, shape->width), .held = held, .held_count = count};
@@ -301,8 +301,7 @@ static void time_expert_layer(const ExpertsShape *shape, int rows) {
         for (int j = 0; j < count; j++) held[j] = expert_at(shape, memory, j);
         if (shape->has_shared) experts.shared = expert_at(shape, memory, count);
         in_fp8 = false;
-        op->project_experts(gpu, qkv, wide, &in, &experts, &batch,
-                            &(Norm){from_pool(shape->width), .epsilon = 1e-5F});
+        op->project_experts(gpu, qkv, wide, &in, &experts, &batch, NULL);
     }
     double us = microseconds(REPEATS),
            touched = count * (1 - pow(1 - (double)chosen / count, rows)) + shape->has_shared;

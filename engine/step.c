@@ -1,6 +1,6 @@
 #include "engine/step.h"
 
-#include "base/layout.h"
+#include "base/carver.h"
 
 StepSize step_size(const Plan *plan) {
     StepSize size = {
@@ -16,19 +16,19 @@ StepSize step_size(const Plan *plan) {
 
 Step step_lay_out(void *buffer, StepSize size) {
     Step step = {.size = size};
-    Layout layout = {buffer, &step.bytes};
-    step.spans = layout_take(layout, size.spans, sizeof(Span));
-    step.tokens = layout_take(layout, size.tokens, sizeof(int32_t));
-    step.positions = layout_take(layout, size.tokens, sizeof(int32_t));
-    step.slots = layout_take(layout, size.tokens, sizeof(int32_t));
-    step.draws = layout_take(layout, size.draws, sizeof(Draw));
-    step.draw_rows = layout_take(layout, size.draws, sizeof(int32_t));
-    step.draw_top_counts = layout_take(layout, size.draws, sizeof(int32_t));
-    step.scored_rows = layout_take(layout, size.scored, sizeof(int32_t));
-    step.scored_targets = layout_take(layout, size.scored, sizeof(int32_t));
-    step.scored_top_counts = layout_take(layout, size.scored, sizeof(int32_t));
-    step.states = layout_take(layout, size.has_states ? size.spans : 0, sizeof(StateSlots));
-    step.blocks = layout_take(layout, size.blocks, sizeof(int32_t));
+    Carver carver = {buffer, &step.bytes};
+    step.spans = carve(carver, size.spans, sizeof(Span));
+    step.tokens = carve(carver, size.tokens, sizeof(int32_t));
+    step.positions = carve(carver, size.tokens, sizeof(int32_t));
+    step.slots = carve(carver, size.tokens, sizeof(int32_t));
+    step.draws = carve(carver, size.draws, sizeof(Draw));
+    step.draw_rows = carve(carver, size.draws, sizeof(int32_t));
+    step.draw_top_counts = carve(carver, size.draws, sizeof(int32_t));
+    step.scored_rows = carve(carver, size.scored, sizeof(int32_t));
+    step.scored_targets = carve(carver, size.scored, sizeof(int32_t));
+    step.scored_top_counts = carve(carver, size.scored, sizeof(int32_t));
+    step.states = carve(carver, size.has_states ? size.spans : 0, sizeof(StateSlots));
+    step.blocks = carve(carver, size.blocks, sizeof(int32_t));
     return step;
 }
 

@@ -1,6 +1,6 @@
 #include "kernels/scratch.h"
 
-#include "base/layout.h"
+#include "base/carver.h"
 
 static size_t most_work_bytes(const WorkLimits *limits) {
     size_t tokens = limits->tokens, product = tokens * limits->width * sizeof(Bf16);
@@ -19,22 +19,21 @@ static size_t fp8_work_bytes(const WorkLimits *limits) {
 
 Scratch scratch_lay_out(void *memory, const WorkLimits *limits, int multiprocessors) {
     Scratch scratch = {.fp8_work_bytes = fp8_work_bytes(limits), .work_bytes = most_work_bytes(limits)};
-    Layout layout = {memory, &scratch.bytes};
+    Carver carver = {memory, &scratch.bytes};
     size_t logits = (size_t)limits->logit_rows * ROUND_UP(limits->vocabulary, 4);
-    scratch.cublas = layout_take(layout, CUBLAS_BYTES, 1);
-    scratch.squares = layout_take(layout, (size_t)FEW_ROWS * MAX_SQUARE_PARTS, sizeof(float));
-    scratch.tasks_taken = layout_take(layout, 2, sizeof(unsigned));
-    scratch.pieces_taken = layout_take(layout, 1, sizeof(unsigned));
-    scratch.partials = layout_take(layout, (size_t)MOST_BLOCKS_PER_MULTIPROCESSOR * multiprocessors,
-                                   PARTIAL_ATTENTION_BYTES);
-    scratch.changed_logits = layout_take(layout, logits, sizeof(float));
-    scratch.tallies = layout_take(layout, logits, sizeof(unsigned));
-    scratch.zeros = layout_take(layout, MAX_HEAD_SIZE / 2, sizeof(float));
-    scratch.expert_counts = layout_take(layout, MAX_EXPERTS + 1, sizeof(int32_t));
-    scratch.fp8_sums = layout_take(layout, limits->has_fp8_weights, FP8_SUMS_BYTES);
+    scratch.cublas = carve(carver, CUBLAS_BYTES, 1);
+    scratch.squares = carve(carver, (size_t)FEW_ROWS * MAX_SQUARE_PARTS, sizeof(float));
+    scratch.tasks_taken = carve(carver, 2, sizeof(unsigned));
+    scratch.pieces_taken = carve(carver, 1, sizeof(unsigned));
+    scratch.mail = carve(carver, (size_t)MOST_BLOCKS_PER_MULTIPROCESSOR * multiprocessors, MAIL_BYTES);
+    scratch.changed_logits = carve(carver, logits, sizeof(float));
+    scratch.tallies = carve(carver, logits, sizeof(unsigned));
+    scratch.zeros = carve(carver, MAX_HEAD_SIZE / 2, sizeof(float));
+    scratch.expert_counts = carve(carver, MAX_EXPERTS + 1, sizeof(int32_t));
+    scratch.fp8_sums = carve(carver, limits->has_fp8_weights, FP8_SUMS_BYTES);
     scratch.input_scales =
-        layout_take(layout, (size_t)limits->tokens * (limits->routing.chosen + 1), sizeof(float));
-    scratch.fp8_work = layout_take(layout, scratch.fp8_work_bytes, 1);
-    scratch.work = layout_take(layout, scratch.work_bytes, 1);
+        carve(carver, (size_t)limits->tokens * (limits->routing.chosen + 1), sizeof(float));
+    scratch.fp8_work = carve(carver, scratch.fp8_work_bytes, 1);
+    scratch.work = carve(carver, scratch.work_bytes, 1);
     return scratch;
 }

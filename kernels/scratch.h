@@ -10,7 +10,7 @@ enum {
     FEW_ROWS = 32,           // products of up to so many rows stream their weights in one fused kernel
     MAX_SQUARE_PARTS = 2048, // the most blocks that share one row's sum of squares
     MOST_BLOCKS_PER_MULTIPROCESSOR = 2, // of decode attention
-    PARTIAL_ATTENTION_BYTES = 20 << 10,
+    MAIL_BYTES = 20 << 10,
     CUBLAS_BYTES = 32 << 20,
     FP8_SUMS_BYTES = 24 << 20,
     MOST_FP8_ROWS = 384, // beyond that it pays to widen FP8 weights for cuBLASLt
@@ -19,11 +19,11 @@ enum {
 // One allocation, which starts as zeros.
 typedef struct {
     size_t bytes;
-    char *cublas;                      // [CUBLAS_BYTES]
-    float *squares;                    // [FEW_ROWS, MAX_SQUARE_PARTS]: what Stream.deferred refers to
-    unsigned *tasks_taken;             // and how many blocks have taken their last; both zero between kernels
-    unsigned *pieces_taken;            // zero between kernels
-    struct PartialAttention *partials; // one for each block
+    char *cublas;           // [CUBLAS_BYTES]
+    float *squares;         // [FEW_ROWS, MAX_SQUARE_PARTS]: what Stream.deferred refers to
+    unsigned *tasks_taken;  // and how many blocks have taken their last; both zero between kernels
+    unsigned *pieces_taken; // zero between kernels
+    void *mail;             // [blocks, MAIL_BYTES] for what blocks poll; empty between kernels
     // Both are [logit_rows, vocabulary in fours].
     float *changed_logits;
     unsigned *tallies; // zero between kernels

@@ -32,8 +32,7 @@ struct DecodeBlock {
     static constexpr int MERGED_ROWS = 8; // at a time
     // On one of Hopper's multiprocessors. FP8 has twice the arithmetic for each byte, which takes more warps.
     static constexpr int MOST_BLOCKS = IS_FP8 && D <= 128 ? 3 : 2;
-    static_assert(MOST_BLOCKS * sizeof(Partial<D>) <=
-                      MOST_BLOCKS_PER_MULTIPROCESSOR * PARTIAL_ATTENTION_BYTES,
+    static_assert(MOST_BLOCKS * sizeof(Partial<D>) <= MOST_BLOCKS_PER_MULTIPROCESSOR * MAIL_BYTES,
                   "the scratch has room for them");
     using Tile = std::conditional_t<IS_FP8, Fp8Tile<D, WARP_KEYS>, Bf16Tile<D, WARP_KEYS>>;
     union alignas(128) {
@@ -350,9 +349,9 @@ static __global__ __launch_bounds__(THREADS, Block::D == 64 ? 4 : Block::MOST_BL
     wait_for_inputs(); // a block with no work holds its place, as those of the products do
 }
 
-void empty_partial_attention(CudaDevice *device) {
-    const size_t bytes = MOST_BLOCKS_PER_MULTIPROCESSOR * device->multiprocessors * PARTIAL_ATTENTION_BYTES;
-    CUDA_CHECK(cudaMemsetAsync(device->scratch.partials, EMPTY_BYTE, bytes, device->stream));
+void empty_mail(CudaDevice *device) {
+    const size_t bytes = MOST_BLOCKS_PER_MULTIPROCESSOR * device->multiprocessors * MAIL_BYTES;
+    CUDA_CHECK(cudaMemsetAsync(device->scratch.mail, EMPTY_BYTE, bytes, device->stream));
 }
 
 template <int D, bool IS_FP8>
@@ -379,7 +378,7 @@ static void launch_decode(CudaDevice *device, const Decode &job) {
 void attend_decode(CudaDevice *device, Bf16 *out, const Bf16 *qkv, const Attention *attention,
                    const Batch *batch) {
     const Decode job = {
-        out, qkv, *attention, *batch, attention->heads / attention->kv_heads, device->scratch.partials};
+        out, qkv, *attention, *batch, attention->heads / attention->kv_heads, device->scratch.mail};
     with_padded_head(attention->head_size, [&](auto d) {
         attention->fp8_cache ? launch_decode<d(), true>(device, job) : launch_decode<d(), false>(device, job);
     });

@@ -115,7 +115,6 @@ static __global__ __launch_bounds__(WARPS *WARP, 2) void step_memories(const __g
 // Hopper's products each take one of two places on every multiprocessor. If this kernel took places on only
 // some, the blocks of the next ones would pair up on the others. So its spare blocks hold those.
 static Grid grid_for(const CudaDevice *device, int blocks) {
-    constexpr size_t PLACE_BYTES = 113 << 10;
     if (!device->is_hopper || device->shared_percent != ALL_SHARED || blocks > device->multiprocessors)
         return {blocks, WARPS * WARP};
     return {device->multiprocessors, WARPS * WARP, PLACE_BYTES - sizeof(TokenBlock)};

@@ -77,7 +77,7 @@ static bool reserve(Device *base, const WorkLimits *limits, Error *error) {
     void *memory;
     if (!reserve_bytes(device, &memory, bytes, error)) return false;
     device->scratch = scratch_lay_out(memory, limits, device->multiprocessors);
-    empty_partial_attention(device);
+    empty_mail(device);
     return cublas_open(device, error);
 }
 

@@ -18,6 +18,7 @@ extern "C" {
     } while (0)
 
 constexpr int ALL_SHARED = 100, SOME_L1 = 57;
+constexpr int PLACE_BYTES = 113 << 10; // the shared memory of a block, where Hopper is to hold just two
 
 struct CudaDevice : Device {
     cudaStream_t stream;
@@ -26,7 +27,7 @@ struct CudaDevice : Device {
     int multiprocessors;
     // What the sm_80 forms of the kernels go without.
     bool has_dependent_launch, has_clusters;
-    // sm_90a: wgmma, the tensor copy engine, and room for two blocks of 113 KiB of shared memory. Other GPUs
+    // sm_90a: wgmma, the tensor copy engine, and room for two blocks of PLACE_BYTES. Other GPUs
     // may have room for only one of 99.
     bool is_hopper;
     void *encode_tensor_map; // the driver's function
@@ -120,7 +121,7 @@ bool swiglu_on_hopper(CudaDevice *device, Bf16 *out, const Bf16 *in, int rows, c
 // attention.cu
 void cuda_attend(Device *device, Bf16 *out, Bf16 *qkv, const Attention *attention, const Batch *batch);
 // attention_decode.cu serves the batch's first decode_count spans, and attention_prefill.cu the rest.
-void empty_partial_attention(CudaDevice *device);
+void empty_mail(CudaDevice *device);
 void attend_decode(CudaDevice *device, Bf16 *out, const Bf16 *qkv, const Attention *attention,
                    const Batch *batch);
 void attend_prefill(CudaDevice *device, Bf16 *out, Bf16 *qkv, const Attention *attention, const Batch *batch);

@@ -296,7 +296,7 @@ static bool fits(const ExpertsJob &job, const Plan &plan) {
     const int team = plan.up.takers, down_tiles = dealt(plan.down.tiles, 0, plan.down.takers);
     return plan.router.weight && dealt(job.logits_a_row, 0, team) * plan.router_runs <= THREADS &&
            down_tiles <= WARPS && down_tiles * plan.down.runs + plan.up.runs + 2 * WARPS <= KEPT_RUNS &&
-           plan.mail_chunks * sizeof(uint4) <= (size_t)team * PARTIAL_ATTENTION_BYTES;
+           plan.mail_chunks * sizeof(uint4) <= (size_t)team * MAIL_BYTES;
 }
 
 bool stream_experts(CudaDevice *device, const ExpertsJob &job, const Linear &router, Stream *stream,
@@ -310,7 +310,7 @@ bool stream_experts(CudaDevice *device, const ExpertsJob &job, const Linear &rou
                        .router_runs = CEIL_DIV(job.in.width, ROUTER_DEPTH * WARP * CHUNK),
                        .norm = norm ? *norm : Norm{},
                        .squares = device->scratch.squares,
-                       .mail = (uint4 *)device->scratch.partials, // which decode attention also leaves empty
+                       .mail = (uint4 *)device->scratch.mail,
                        .mail_chunks = 1 + job.logits_a_row + up.tiles};
     if (!fits(job, plan)) return false;
     const Grid grid = {rows * team, THREADS, sizeof(Block)};

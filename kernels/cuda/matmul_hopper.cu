@@ -17,7 +17,7 @@
 constexpr int TILE = 64, MOST_PARTS = 8;
 constexpr int NARROWEST = 8; // columns of a product
 constexpr int BOXES = 2;     // of weights in a stage
-constexpr int MOST_STAGES = 6, BLOCK_BYTES = 113 << 10;
+constexpr int MOST_STAGES = 6;
 constexpr int THREADS = WARPGROUP + 2 * WARP; // one warp copies the weights, and one the tokens
 
 // The inputs in a row of a box of weights.
@@ -265,7 +265,7 @@ template <int TOKENS, bool IS_FP8>
 static int launch_tokens(CudaDevice *device, const FewRows &rows, Cut cut) {
     using Block = HopperBlock<TOKENS, IS_FP8>;
     constexpr int FIXED_BYTES = offsetof(Block, stages), STAGE_BYTES = sizeof(typename Block::Stage);
-    constexpr int FULL_RING = MIN((BLOCK_BYTES - FIXED_BYTES) / STAGE_BYTES, MOST_STAGES);
+    constexpr int FULL_RING = MIN((PLACE_BYTES - FIXED_BYTES) / STAGE_BYTES, MOST_STAGES);
     static_assert(FULL_RING > 1, "a stage is released only once the next has been read");
     const Linear &linear = rows.linear;
     const int tiles = CEIL_DIV(linear.outputs, TILE / cut.fold),
@@ -288,7 +288,7 @@ static int launch_tokens(CudaDevice *device, const FewRows &rows, Cut cut) {
     Grid grid = {job.working_blocks, THREADS, (size_t)FIXED_BYTES + stages * STAGE_BYTES, cut.split};
     // With a block on every multiprocessor, and room for just one more, each kernel finds one place on each.
     // Two blocks of one kernel on a multiprocessor would hold up the rest. Larger clusters do not fit all.
-    if (cut.split <= 2) grid.blocks = most_clusters * cut.split, grid.shared_bytes = BLOCK_BYTES;
+    if (cut.split <= 2) grid.blocks = most_clusters * cut.split, grid.shared_bytes = PLACE_BYTES;
     with_flag(rows.zero_centred,
               [&](auto centred) { launch<multiply<TOKENS, IS_FP8, centred()>>(device, grid, job); });
     return job.working_blocks;

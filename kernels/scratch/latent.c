@@ -1,18 +1,17 @@
 #include "kernels/scratch/latent.h"
 
-#include "base/layout.h"
+#include "base/carver.h"
 
 LatentWork latent_work_lay_out(void *memory, const WorkLimits *sizes) {
     enum { EXPANDED_A_TOKEN = 2 }; // positions, at least
     LatentWork work = {0};
-    Layout layout = {memory, &work.bytes};
+    Carver carver = {memory, &work.bytes};
     size_t tokens = sizes->tokens, split_heads = LATENT_SPLIT_HEADS + (size_t)sizes->spans * sizes->heads;
-    work.compressed = layout_take(layout, tokens * sizes->query_rank, sizeof(Bf16));
-    work.heads =
-        layout_take(layout, tokens * sizes->heads * (sizes->latent_rank + sizes->head_size), sizeof(Bf16));
-    work.means = layout_take(layout, split_heads * sizes->latent_rank, sizeof(Bf16));
-    work.log_weights = layout_take(layout, split_heads, sizeof(float));
+    work.compressed = carve(carver, tokens * sizes->query_rank, sizeof(Bf16));
+    work.heads = carve(carver, tokens * sizes->heads * (sizes->latent_rank + sizes->head_size), sizeof(Bf16));
+    work.means = carve(carver, split_heads * sizes->latent_rank, sizeof(Bf16));
+    work.log_weights = carve(carver, split_heads, sizeof(float));
     size_t position = (size_t)sizes->heads * 2 * EXPANDED_SIZE + LATENT_ROW - LATENT_RANK;
-    work.expanded = layout_take(layout, EXPANDED_A_TOKEN * tokens * position, sizeof(Bf16));
+    work.expanded = carve(carver, EXPANDED_A_TOKEN * tokens * position, sizeof(Bf16));
     return work;
 }

@@ -146,6 +146,8 @@ void test_experts(Pair *pair) {
          .has_shared_gate = true},
         {"DeepSeek-R1", 7168, 256, r1, 0, 32, 256, false, 128, .shared_span = 128},
         {"DeepSeek-R1, rounded inputs", 7168, 256, r1, 0, 32, 256, false, 128, 128, .rounds_inputs = true},
+        {"FP8 beside bf16", 272, 144, {24, 4, false, 4, 2, true, 1}, 0, 24, 48, .span = 128},
+        {"bf16 beside a scale a row", 272, 272, {5, 2, .scale = 1}, 0, 5, 272, .shared_span = 272},
     };
     const int row_counts[] = {1, 4, 5, 31, 150, 2, 33, 64, 700};
     for (const ExpertsShape *shape = shapes; shape < shapes + (pair->quick ? 10 : COUNT_OF(shapes));

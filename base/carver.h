@@ -8,11 +8,11 @@
 typedef struct {
     char *memory;
     size_t *bytes; // taken so far
-} Layout;
+} Carver;
 
-static inline void *layout_take(Layout layout, size_t count, size_t size) {
+static inline void *carve(Carver carver, size_t count, size_t size) {
     enum { ALIGNMENT = 256 };
-    size_t start = *layout.bytes;
-    *layout.bytes += ROUND_UP(count * size, ALIGNMENT);
-    return layout.memory ? layout.memory + start : NULL;
+    size_t start = *carver.bytes;
+    *carver.bytes += ROUND_UP(count * size, ALIGNMENT);
+    return carver.memory ? carver.memory + start : NULL;
 }
