@@ -25,10 +25,9 @@ Scratch scratch_lay_out(void *memory, const WorkLimits *limits, int multiprocess
     scratch.squares = carve(carver, (size_t)FEW_ROWS * MAX_SQUARE_PARTS, sizeof(float));
     scratch.tasks_taken = carve(carver, 2, sizeof(unsigned));
     scratch.pieces_taken = carve(carver, 1, sizeof(unsigned));
-    scratch.mail = carve(carver, (size_t)MOST_BLOCKS_PER_MULTIPROCESSOR * multiprocessors, MAIL_BYTES);
+    scratch.mail = carve(carver, multiprocessors, MAIL_BYTES);
     scratch.changed_logits = carve(carver, logits, sizeof(float));
     scratch.tallies = carve(carver, logits, sizeof(unsigned));
-    scratch.zeros = carve(carver, MAX_HEAD_SIZE / 2, sizeof(float));
     scratch.expert_counts = carve(carver, MAX_EXPERTS + 1, sizeof(int32_t));
     scratch.fp8_sums = carve(carver, limits->has_fp8_weights, FP8_SUMS_BYTES);
     scratch.input_scales =

@@ -9,8 +9,7 @@
 enum {
     FEW_ROWS = 32,           // products of up to so many rows stream their weights in one fused kernel
     MAX_SQUARE_PARTS = 2048, // the most blocks that share one row's sum of squares
-    MOST_BLOCKS_PER_MULTIPROCESSOR = 2, // of decode attention
-    MAIL_BYTES = 20 << 10,
+    MAIL_BYTES = 40 << 10,   // for each multiprocessor
     CUBLAS_BYTES = 32 << 20,
     FP8_SUMS_BYTES = 24 << 20,
     MOST_FP8_ROWS = 384, // beyond that it pays to widen FP8 weights for cuBLASLt
@@ -23,12 +22,11 @@ typedef struct {
     float *squares;         // [FEW_ROWS, MAX_SQUARE_PARTS]: what Stream.deferred refers to
     unsigned *tasks_taken;  // and how many blocks have taken their last; both zero between kernels
     unsigned *pieces_taken; // zero between kernels
-    void *mail;             // [blocks, MAIL_BYTES] for what blocks poll; empty between kernels
+    void *mail;             // [multiprocessors, MAIL_BYTES] for what blocks poll; empty between kernels
     // Both are [logit_rows, vocabulary in fours].
     float *changed_logits;
     unsigned *tallies; // zero between kernels
 
-    const float *zeros;     // [MAX_HEAD_SIZE / 2]
     int32_t *expert_counts; // [MAX_EXPERTS + 1]; zero between ops
 
     // For a product with FP8 weights.

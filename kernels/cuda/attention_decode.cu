@@ -32,8 +32,7 @@ struct DecodeBlock {
     static constexpr int MERGED_ROWS = 8; // at a time
     // On one of Hopper's multiprocessors. FP8 has twice the arithmetic for each byte, which takes more warps.
     static constexpr int MOST_BLOCKS = IS_FP8 && D <= 128 ? 3 : 2;
-    static_assert(MOST_BLOCKS * sizeof(Partial<D>) <= MOST_BLOCKS_PER_MULTIPROCESSOR * MAIL_BYTES,
-                  "the scratch has room for them");
+    static_assert(MOST_BLOCKS * sizeof(Partial<D>) <= MAIL_BYTES, "the scratch has room for them");
     using Tile = std::conditional_t<IS_FP8, Fp8Tile<D, WARP_KEYS>, Bf16Tile<D, WARP_KEYS>>;
     union alignas(128) {
         Tile tile;
@@ -350,7 +349,7 @@ static __global__ __launch_bounds__(THREADS, Block::D == 64 ? 4 : Block::MOST_BL
 }
 
 void empty_mail(CudaDevice *device) {
-    const size_t bytes = MOST_BLOCKS_PER_MULTIPROCESSOR * device->multiprocessors * MAIL_BYTES;
+    const size_t bytes = device->multiprocessors * MAIL_BYTES;
     CUDA_CHECK(cudaMemsetAsync(device->scratch.mail, EMPTY_BYTE, bytes, device->stream));
 }
 

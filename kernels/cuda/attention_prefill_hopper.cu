@@ -126,17 +126,6 @@ static __device__ void feed_cache(Block &block, const HopperPrefill &job, bool v
     }
 }
 
-template <int KEYS, bool ADDS>
-static __device__ void multiply_keys(float (&sums)[KEYS / 8][4], uint64_t queries, uint64_t keys) {
-#define SUMS_80(n) SUMS_64(n), SUMS_16(n + 8)
-#define NAMES_80 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
-    if constexpr (KEYS == 80) {
-        WGMMA(80, "%40, %41, %42, 1, 1, 0, 0", "l"(queries), "l"(keys), "n"(+ADDS));
-    } else {
-        group_multiply<KEYS, ADDS>(sums, queries, keys);
-    }
-}
-
 // One warpgroup's work.
 template <typename Block>
 struct Attender {
@@ -159,12 +148,12 @@ struct Attender {
     __device__ void start_scores(const Operand &queries) {
         const Operand keys(block.keys[tile % STAGES]);
         begin_products();
-        multiply_keys<KEYS, false>(scores[0], queries.bits, keys.bits);
+        group_multiply<KEYS, false>(scores[0], queries.bits, keys.bits);
 #pragma unroll
         for (int k = 16; k < Block::KEY_SIZE; k += 16) {
             int box = k / BOX_WIDTH * BOX_WIDTH, column = k % BOX_WIDTH;
-            multiply_keys<KEYS, true>(scores[0], queries.after(box * ROWS + column),
-                                      keys.after(box * KEYS + column));
+            group_multiply<KEYS, true>(scores[0], queries.after(box * ROWS + column),
+                                       keys.after(box * KEYS + column));
         }
         commit_products();
     }

@@ -125,9 +125,6 @@ void empty_mail(CudaDevice *device);
 void attend_decode(CudaDevice *device, Bf16 *out, const Bf16 *qkv, const Attention *attention,
                    const Batch *batch);
 void attend_prefill(CudaDevice *device, Bf16 *out, Bf16 *qkv, const Attention *attention, const Batch *batch);
-// attention_prefill_hopper.cu. Needs rotated queries and a filled cache; false if it cannot take this shape.
-bool attend_rows_on_hopper(CudaDevice *device, Bf16 *out, const Bf16 *qkv, const Attention *attention,
-                           const Batch *batch);
 
 // latent.cu
 void cuda_attend_latent(Device *device, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention *attention,

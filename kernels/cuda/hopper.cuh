@@ -212,6 +212,7 @@ __device__ void pin(float (&sums)[N][4]) {
 #define SUMS_16(n) SUMS_8(n), SUMS_8(n + 1)
 #define SUMS_32(n) SUMS_16(n), SUMS_16(n + 2)
 #define SUMS_64(n) SUMS_32(n), SUMS_32(n + 4)
+#define SUMS_80(n) SUMS_64(n), SUMS_16(n + 8)
 #define SUMS_96(n) SUMS_64(n), SUMS_32(n + 8)
 #define SUMS_128(n) SUMS_64(n), SUMS_64(n + 8)
 #define SUMS_256(n) SUMS_128(n), SUMS_128(n + 16)
@@ -219,7 +220,8 @@ __device__ void pin(float (&sums)[N][4]) {
 #define NAMES_16 NAMES_8 ", %4, %5, %6, %7"
 #define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_64 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define NAMES_96 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define NAMES_80 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define NAMES_96 NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define NAMES_128 NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define NAMES_256                                                                                            \
     NAMES_128                                                                                                \
@@ -245,6 +247,7 @@ __device__ void group_multiply(float (&sums)[N / 8][4], uint64_t a, uint64_t b) 
     WGMMA_OF_BOXES(16, "%8, %9, %10");
     WGMMA_OF_BOXES(32, "%16, %17, %18");
     WGMMA_OF_BOXES(64, "%32, %33, %34");
+    WGMMA_OF_BOXES(80, "%40, %41, %42");
     WGMMA_OF_BOXES(96, "%48, %49, %50");
     WGMMA_OF_BOXES(128, "%64, %65, %66");
     WGMMA_OF_BOXES(256, "%128, %129, %130");

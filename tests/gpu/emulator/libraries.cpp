@@ -1,4 +1,5 @@
 // Stands in for the files of kernels/cuda that are not emulated: cuBLASLt's, and Hopper's.
+#include "kernels/cuda/attention_piece.cuh"
 #include "kernels/cuda/tile_tasks.cuh"
 
 bool cublas_open(CudaDevice *, Error *) {
@@ -54,6 +55,6 @@ bool swiglu_on_hopper(CudaDevice *, Bf16 *, const Bf16 *, int, const Linear *) {
     return false;
 }
 
-bool attend_rows_on_hopper(CudaDevice *, Bf16 *, const Bf16 *, const Attention *, const Batch *) {
-    return false;
+void attend_on_hopper(CudaDevice *, const Prefill &) {
+    refuse();
 }
