@@ -8,8 +8,7 @@
 #include "kernels/cuda/hopper.cuh"
 #include "kernels/cuda/tile_tasks.cuh"
 
-constexpr int GROUPS = 2, STAGES = 4, PLANS = 4, GATHERERS = 2 * WARP;
-constexpr int LEAD = 3; // the next task is taken with so many stages of this one left to copy
+constexpr int GROUPS = 2, STAGES = 4, PLANS = 4;
 // Weights are copied in groups of so many rows, sorted by their remainder in fours. So a lane gets the sums
 // of four neighbours.
 constexpr int SORTED_ROWS = 32;
@@ -36,6 +35,8 @@ struct TilesJob {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
+constexpr int GATHERERS = 2 * WARP;
+constexpr int LEAD = 3; // the next task is taken with so many stages of this one left to copy
 template <bool IS_FP8>
 constexpr int STEP = IS_FP8 ? FP8_RUN : BOX_WIDTH; // inputs in a stage
 
