@@ -20,6 +20,30 @@ static void coarsen(Pair *pair, Twin twin, float step) {
     twin_upload(pair, twin);
 }
 
+// Each gate is 32 times the first input, and each up is some other input, scaled by a power of two. If the
+// first is 1, FP8 then holds the gated values as exactly as it does the inputs.
+static void keep_gated_exact(Pair *pair, TwinLinear *gate_up) {
+    const Linear *linear = &gate_up->on[CPU];
+    size_t outputs = linear->outputs, inputs = linear->inputs;
+    if (outputs == 0) return;
+    size_t spans = CEIL_DIV(inputs, linear->fp8.span);
+    Twin values = twin_new(pair, outputs * inputs, sizeof(Fp8)),
+         scales = twin_new(pair, outputs * spans, sizeof(float));
+    memset(values.on[CPU], 0, values.bytes);
+    for (size_t i = 0; i < outputs; i++) {
+        ((Fp8 *)
+             values.on[CPU])[i * inputs + (i % 2 ? random_between(&pair->random, 1, (int)inputs - 1) : 0)] =
+            fp8_from_float(1);
+        for (size_t span = 0; span < spans; span++)
+            ((float *)scales.on[CPU])[scale_index(i, span, spans)] =
+                ldexpf(1, i % 2 ? -random_between(&pair->random, 6, 8) : 5);
+    }
+    twin_upload(pair, values);
+    twin_upload(pair, scales);
+    for (Side side = CPU; side <= GPU; side++)
+        gate_up->on[side].fp8.values = values.on[side], gate_up->on[side].fp8.scales = scales.on[side];
+}
+
 static Linear part_of(Linear all, int index, int count) {
     size_t first = (size_t)index * (all.outputs /= count);
     if (all.weight) {
@@ -51,6 +75,7 @@ static TwinExperts *twin_experts(Pair *pair, const ExpertsShape *shape) {
         shared[0] = twin_linear(pair, 2 * shape->shared_inner, width, false, shape->shared_span);
         shared[1] = twin_linear(pair, width, shape->shared_inner, false, shape->shared_span);
     }
+    if (shape->rounds_inputs) keep_gated_exact(pair, &gate_up), keep_gated_exact(pair, &shared[0]);
     TwinExperts *experts = NEW(TwinExperts, 1);
     for (Side side = CPU; side <= GPU; side++) {
         Linear *all[] = {&gate_up.on[side], &down.on[side], &shared[0].on[side], &shared[1].on[side]};
@@ -76,6 +101,8 @@ static void check_experts(Pair *pair, const ExpertsShape *shape, const TwinExper
     const SpanShape spans[] = {{1, 5}, {1, 0}, {rows - 2, rows}};
     TwinBatch batch = twin_batch(pair, spans, MIN(rows, 3), 16, 1);
     TwinStream in = twin_stream(pair, rows, shape->width);
+    for (size_t row = 0; shape->rounds_inputs && row < (size_t)rows; row++)
+        ((Bf16 *)in.normed.on[CPU])[row * shape->width] = bf16_from_float(1);
     coarsen(pair, in.normed, 0x1p-3F);
     Twin term = twin_random_bf16(pair, (size_t)rows * shape->width, 0, 1.7F), out[2];
     Twin gated = twin_new(pair, (size_t)rows * experts_gated_width(&experts->on[CPU]), sizeof(Bf16));
@@ -92,9 +119,7 @@ static void check_experts(Pair *pair, const ExpertsShape *shape, const TwinExper
     }
     // An expert's results are below 4, and may round the other way or not at all. After matmul_add_norm each
     // side has also rounded its own inputs, which both gate and up pass on.
-    // FP8 holds these inputs exactly, but errs by 3% of each gated value, which is 1.3 steps in the result.
-    const float fp8_error = shape->rounds_inputs ? 8 * BF16_STEP : 0;
-    check_bf16(pair, "out", out[0], BF16_STEP, (before ? 4 : 2) * BF16_STEP + fp8_error);
+    check_bf16(pair, "out", out[0], BF16_STEP, (before ? 4 : 2) * BF16_STEP);
     memcpy(out[1].on[CPU], twin_download(pair, out[0]), out[0].bytes);
     check_equal(pair, "two runs", out[1]);
 
@@ -109,8 +134,8 @@ static void check_experts(Pair *pair, const ExpertsShape *shape, const TwinExper
         device->ops->project_logits(device, projected.on[side], &in.on[side], &next.on[side]);
     }
     // The same errors, and those of the rounding of the sum and of the term before it.
-    check_floats(pair, "residual", in.residual, 0, (before ? 12 : 6) * BF16_STEP + fp8_error);
-    check_floats(pair, "next product", projected, 0, (before ? 4 : 3) * BF16_STEP + fp8_error);
+    check_floats(pair, "residual", in.residual, 0, (before ? 12 : 6) * BF16_STEP);
+    check_floats(pair, "next product", projected, 0, (before ? 4 : 3) * BF16_STEP);
     twin_download(pair, gated);
     twin_download(pair, out[1]);
 }
