@@ -80,6 +80,10 @@ EXPERT_SHAPES = {
         "n_routed_experts",
         model_type="deepseek_v3",
         first_k_dense_replace=0,
-        quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"},
+        quantization_config={
+            "quant_method": "fp8",
+            "weight_block_size": [128, 128],
+            "activation_scheme": "dynamic",
+        },
     ),
 }

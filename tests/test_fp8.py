@@ -98,7 +98,8 @@ def make_pair(folder, model, form, chosen=lambda name: "_proj" in name, spread=3
     """An FP8 checkpoint, and its dequantised twin in float32."""
     config, block, suffix, store = FORMATS[form]
     narrow, twin = (
-        make_checkpoint(folder / name, **(MODELS | REAL_WIDTHS | {"wide": WIDE})[model]) for name in ("fp8", "twin")
+        make_checkpoint(folder / name, **(MODELS | REAL_WIDTHS | {"wide": WIDE})[model])
+        for name in ("fp8", "twin")
     )
     stored = load_file(twin / "model.safetensors")
     exact = {name: tensor.float() for name, tensor in stored.items()}
@@ -154,7 +155,9 @@ def rounded_rows(rows):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("model", "form"), [("wide", "blocks"), ("wide", "channel"), ("deepseek-r1", "blocks")])
+@pytest.mark.parametrize(
+    ("model", "form"), [("wide", "blocks"), ("wide", "channel"), ("deepseek-r1", "blocks")]
+)
 def test_rounded_activations_at_real_widths(tmp_path, model, form):
     """The bf16 run of transformers, which sets the bound, rounds its projections' inputs too."""
     narrow, twin = make_pair(tmp_path, model, form)
