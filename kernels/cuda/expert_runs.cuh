@@ -95,11 +95,11 @@ struct Landing {
             for (int i = 0; i < RUN_CHUNKS / 4; i++)
                 add(sums[i % 2], weights(i, 0), weights(i, 1), inputs[4 * i + quarter]);
         }
-        auto scaled = [&](int part, int half) {
-            return sums[part][2 * half] *
-                   (run.is_fp8 ? FP8_SHRINK / INPUT_GROWTH * scales[part][own + 8 * half] : 1);
+        auto scaled = [&](float sum, int part, int half) {
+            return sum * (run.is_fp8 ? FP8_SHRINK / INPUT_GROWTH * scales[part][own + 8 * half] : 1);
         };
-        return {scaled(0, 0) + scaled(1, 0), scaled(0, 1) + scaled(1, 1)};
+        return {scaled(sums[0][0], 0, 0) + scaled(sums[1][0], 1, 0),
+                scaled(sums[0][2], 0, 1) + scaled(sums[1][2], 1, 1)};
     }
 
   private:

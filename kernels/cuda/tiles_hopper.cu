@@ -24,7 +24,9 @@ struct TilesBlock {
         TileRow rows[WIDE_TILE];
     } plans[PLANS];
     Barrier filled[STAGES], emptied[STAGES];
-    Barrier wanted[PLANS], named[PLANS], planned[PLANS], finished[PLANS]; // it has its task, then its rows
+    // A plan is named once it has its task, and planned once it has its rows. Near its end the next is
+    // wanted.
+    Barrier wanted[PLANS], named[PLANS], planned[PLANS], finished[PLANS];
 };
 
 struct TilesJob {
