@@ -9,3 +9,7 @@
 
 #define MIB (1024.0 * 1024.0)
 #define GIB (1024.0 * MIB)
+
+typedef struct {
+    int first, count;
+} Range;

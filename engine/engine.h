@@ -2,69 +2,9 @@
 // several, its replicas. Each has its own thread; these functions are called from one other thread.
 #pragma once
 
-#include "engine/options.h"
-#include "models/constraint.h"
+#include "engine/schedule/request.h"
 
 typedef struct Engine Engine;
-typedef struct Sequence Sequence;
-
-// The caller has checked it: every id is in the vocabulary, the prompt is not empty, and
-// prompt_count + max_tokens <= max_model_len. The engine copies the arrays.
-typedef struct {
-    const int32_t *prompt;
-    int prompt_count;
-    int max_tokens; // 0 only with score_prompt
-    const int32_t *stop_tokens;
-    int stop_token_count;
-    Sampling sampling;
-    int top_logprobs;  // how many rivals each score lists (at most the vocabulary), or -1 for no scores
-    bool score_prompt; // needs top_logprobs >= 0
-    void *owner;       // comes back in each event
-
-    // Zero leaves each of these off. None changes the scores.
-    const TokenBias *biases; // finite, and at most one for a token
-    int bias_count;
-    int min_tokens; // until it has this many, stop tokens are drawn only where nothing else is allowed
-    const int32_t *allowed_tokens;
-    int allowed_token_count;
-    // The engine takes its own reference. Where it allows none of `allowed_tokens`, the request fails.
-    Constraint *constraint;
-    // One that is not yet submitted and has the same stop tokens, biases and allowed tokens. They share a
-    // copy.
-    const Sequence *sibling;
-
-    Str cache_salt; // only requests with equal salts share cached blocks
-    // Requests that begin alike and come together compute what they share once. With prefix caching off,
-    // only those of one family do: give a number that is never used again to the choices of one prompt.
-    uint64_t family;
-} GenerationRequest;
-
-typedef enum { FINISH_NONE, FINISH_STOP, FINISH_LENGTH, FINISH_CANCELLED, FINISH_ERROR } Finish;
-
-// A request's events come in order: a score for each prompt token but the first (if asked for), then its
-// tokens. Exactly one, the last, has a `finish`.
-typedef struct {
-    void *owner;
-    int32_t token;       // or -1 if the event only finishes; with FINISH_STOP, the stop token
-    bool in_prompt;      // the token is the prompt's
-    const Score *score;  // or NULL; valid during the handler
-    int cached_count;    // how many prompt tokens came from the prefix cache
-    double scheduled_at; // the clock_seconds at which it first got into a step, or 0 if it never has
-    Finish finish;
-    const char *failure; // with FINISH_ERROR, the cause; valid during the handler
-} EngineEvent;
-
-enum { STEP_SIZE_CLASSES = 16 };
-
-// All but the first line count from the start.
-typedef struct {
-    int running, waiting, blocks_used;
-    uint64_t preemptions, restarts;
-    uint64_t cache_queries, cache_hits; // prompt tokens looked up in the prefix cache, and found
-    uint64_t step_tokens;               // computed by all steps
-    // [i] counts the steps of over 2^(i - 1) and at most 2^i tokens; the last also has all larger ones.
-    uint64_t steps_by_size[STEP_SIZE_CLASSES];
-} EngineLoad;
 
 // On the first node. Waits for the others, starts the workers and returns once the model is loaded. `wake` is
 // called, on any thread, whenever engine_drain is due. The options' strings must outlive the engine.
@@ -86,15 +26,9 @@ bool engine_is_restarting(Engine *engine);
 // FINISH_ERROR.
 const char *engine_failure(Engine *engine);
 
-// On any thread, since copying long arrays takes a while. The sequence is then either submitted or discarded.
-Sequence *sequence_new(const GenerationRequest *request);
-void sequence_discard(Sequence *sequence);
 // The sequence is valid until the handler has been given its last event.
 void engine_submit(Engine *engine, Sequence *sequence);
 // Tokens already drawn may still arrive before the last event. Calling it twice is harmless.
 void engine_cancel(Engine *engine, Sequence *sequence);
 // Hands over every waiting event. The handler may submit and cancel.
 void engine_drain(Engine *engine, void (*handler)(const EngineEvent *event));
-
-// The whole life of a worker process, which the engine starts as `lockstep worker`. Returns its exit status.
-int worker_main(void);

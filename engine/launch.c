@@ -9,7 +9,7 @@
 #include "base/environment.h"
 #include "base/log.h"
 #include "base/numbers.h"
-#include "engine/runner.h"
+#include "engine/worker/runner.h"
 #include "models/model.h"
 
 _Static_assert((int)MAX_GPUS <= (int)MAX_RANKS, "every rank has a place in the meeting");

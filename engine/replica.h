@@ -7,7 +7,7 @@
 #include <semaphore.h>
 #include <stdatomic.h>
 
-#include "engine/scheduler.h"
+#include "engine/schedule/scheduler.h"
 #include "engine/site.h"
 
 // What all replicas have in common.

@@ -7,7 +7,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "comm/transport.h"
-#include "engine/process.h"
+#include "engine/link/process.h"
 
 typedef struct {
     char name[128];

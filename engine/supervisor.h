@@ -2,7 +2,7 @@
 // Workers die with the thread that started them, so one thread makes all these calls.
 #pragma once
 
-#include "engine/messages.h"
+#include "engine/link/messages.h"
 #include "engine/nodes/cluster.h"
 
 typedef struct Supervisor Supervisor;

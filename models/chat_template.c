@@ -4,9 +4,9 @@
 #include "base/file.h"
 #include "base/json_values.h"
 #include "base/numbers.h"
+#include "base/settings.h"
 #include "models/jinja/jinja.h"
 #include "models/jinja/text.h"
-#include "models/settings.h"
 
 // Put after the final message to find where it ends in the prompt. Templates can see it, so it is the
 // same as transformers'. The space shows whether the template trims.

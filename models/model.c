@@ -2,7 +2,7 @@
 #include "models/model.h"
 
 #include "base/numbers.h"
-#include "kernels/scratch.h"
+#include "kernels/scratch/scratch.h"
 #include "models/architecture.h"
 #include "models/quantization.h"
 

@@ -4,6 +4,7 @@
 #include "comm/comm.h"
 #include "comm/handoff.h"
 #include "kernels/startup.h"
+#include "models/shard.h"
 #include "models/weights.h"
 
 typedef struct Model Model;

@@ -1,5 +1,6 @@
 #include "models/quantization.h"
 
+#include "models/config.h"
 #include "models/tokenizer/pattern.h"
 
 // Routers and the head are left out: they are small, and decide most.

@@ -1,8 +1,8 @@
 // The frequencies of rotary position embeddings, with their scalings for long contexts.
 #pragma once
 
+#include "base/settings.h"
 #include "kernels/ops.h"
-#include "models/settings.h"
 
 // Floats count positions exactly up to here.
 enum { MAX_POSITIONS = 1 << 24 };

@@ -1,11 +1,8 @@
 // The part of a model that one of several ranks holds.
 #pragma once
 
+#include "base/numbers.h"
 #include "models/config.h"
-
-typedef struct {
-    int first, count;
-} Range;
 
 // Which rank of which stage of a pipeline. Stages share out the layers, and a stage's ranks split each one.
 typedef struct {

@@ -2,7 +2,7 @@
 // too large is refused before anything is loaded.
 #pragma once
 
-#include "models/safetensors.h"
+#include "models/safetensors/safetensors.h"
 
 // The rectangle of a checkpoint's tensor that one rank takes.
 typedef struct {

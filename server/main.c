@@ -4,11 +4,11 @@
 #include <sys/resource.h>
 
 #include "base/str.h"
-#include "engine/engine.h"
+#include "engine/worker/worker.h"
 #include "server/bench/bench.h"
-#include "server/doctor.h"
+#include "server/doctor/doctor.h"
+#include "server/options/version.h"
 #include "server/serve.h"
-#include "server/version.h"
 
 static const char usage[] = "Usage: lockstep COMMAND [FLAGS]\n"
                             "\n"

@@ -5,9 +5,9 @@
 #include <unistd.h>
 
 #include "base/log.h"
-#include "engine/runner.h"
 #include "engine/site.h"
-#include "models/hub.h"
+#include "engine/worker/runner.h"
+#include "models/hub/hub.h"
 #include "server/openai/generation.h"
 #include "server/routes.h"
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "comm/group.h"
-#include "engine/messages.h"
+#include "engine/link/messages.h"
 
 typedef struct Cluster Cluster;
 

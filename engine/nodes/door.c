@@ -12,7 +12,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/numbers.h"
-#include "engine/channel.h"
+#include "engine/link/channel.h"
 
 enum { CHALLENGE_BYTES = 32, PROOF_BYTES = crypto_auth_hmacsha256_BYTES, NAME_BYTES = 96 };
 enum { MOST_GUESTS = 128, MOST_WARNINGS = 16, ANSWER_SECONDS = 5, RETRY_MICROSECONDS = 100000 };

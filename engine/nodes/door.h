@@ -2,7 +2,7 @@
 // only a few bytes of fixed size are read, and no stranger can keep a node out.
 #pragma once
 
-#include "engine/options.h"
+#include "engine/link/options.h"
 
 typedef struct Door Door;
 

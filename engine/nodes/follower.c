@@ -5,8 +5,8 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "engine/link/process.h"
 #include "engine/nodes/rendezvous.h"
-#include "engine/process.h"
 
 // A launcher signals all nodes at about the same time. If the first then finishes its requests, it needs us.
 enum { GRACE_SECONDS = 2, GLANCE_MILLISECONDS = 250 };

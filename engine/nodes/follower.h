@@ -2,7 +2,7 @@
 #pragma once
 
 #include "comm/group.h"
-#include "engine/options.h"
+#include "engine/link/options.h"
 
 // Returns once the first node has stopped or is lost, or after SIGINT or SIGTERM. No worker is then left. The
 // workers read the model from `model_folder`.

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "comm/group.h"
+#include "engine/link/options.h"
 #include "engine/nodes/wire.h"
-#include "engine/options.h"
 
 // For the first node, whose own facts are nodes[0]. Fills in the others, and opens a wire to each. After an
 // error, which those that came are told, no wire is open.

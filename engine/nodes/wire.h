@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-#include "engine/channel.h"
+#include "engine/link/channel.h"
 
 enum { SILENCE_SECONDS = 15 };
 

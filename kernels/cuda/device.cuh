@@ -7,7 +7,7 @@
 extern "C" {
 #include "base/numbers.h"
 #include "kernels/device.h"
-#include "kernels/scratch.h"
+#include "kernels/scratch/scratch.h"
 }
 
 #define CUDA_CHECK(call)                                                                                     \

@@ -8,7 +8,7 @@ enum { MOST_STATES = 50000 };
 
 typedef struct {
     int32_t target;
-    Range range;
+    SymbolRange range;
 } Move;
 
 typedef struct {
@@ -37,9 +37,9 @@ static int32_t state_number(Explorer *explorer, Term state) {
 static void find_moves(Explorer *explorer, Term state) {
     explorer->moves.count = 0;
     for (size_t i = 0; i < explorer->alphabet.count; i++) {
-        Range all = explorer->alphabet.items[i], range = all;
+        SymbolRange all = explorer->alphabet.items[i], range = all;
         for (; range.first <= all.last && !explorer->compiler->failed;
-             range = (Range){range.last + 1, all.last}) {
+             range = (SymbolRange){range.last + 1, all.last}) {
             Term next = term_derive(explorer->compiler->characters, state, range.first, &range.last);
             if (next != TERM_NOTHING) {
                 ARRAY_PUSH(&explorer->moves, (Move){state_number(explorer, next), range});

@@ -115,7 +115,7 @@ bool grammar_compile(Grammar *grammar, const TokenIndex *index, const Shape *sha
     *grammar = (Grammar){.index = index};
     if (!index->end_tokens.count)
         return error_set(error, "structured output needs an end token, and this model names none");
-    if (!set_covers(token_index_writable(index), (Range){' ', '~'})) {
+    if (!set_covers(token_index_writable(index), (SymbolRange){' ', '~'})) {
         return error_set(error,
                          "structured output needs a token for each printable ASCII character, and this "
                          "model's tokenizer lacks some");

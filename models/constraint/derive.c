@@ -45,7 +45,7 @@ static void add_threads(Terms *terms, const Frame *stack) {
 static void step_into(Step *step, Term term, const Frame *below);
 
 static void step_set(Step *step, Set set, const Frame *below) {
-    const Range *range = set_seek(set, step->symbol);
+    const SymbolRange *range = set_seek(set, step->symbol);
     if (!range) return;
     bool inside = range->first <= step->symbol;
     step->last = MIN(step->last, inside ? range->last : range->first - 1);

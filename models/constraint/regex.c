@@ -102,14 +102,14 @@ static int32_t parse_count(RegexParser *parser, int32_t absent) {
 }
 
 // A brace that starts no count is a literal.
-static bool parse_quantifier(RegexParser *parser, Range *counts) {
+static bool parse_quantifier(RegexParser *parser, SymbolRange *counts) {
     Str start = parser->rest;
     if (regex_take(parser, "*")) {
-        *counts = (Range){0, UNBOUNDED};
+        *counts = (SymbolRange){0, UNBOUNDED};
     } else if (regex_take(parser, "+")) {
-        *counts = (Range){1, UNBOUNDED};
+        *counts = (SymbolRange){1, UNBOUNDED};
     } else if (regex_take(parser, "?")) {
-        *counts = (Range){0, 1};
+        *counts = (SymbolRange){0, 1};
     } else if (!str_starts_with(start, STR("{}")) && regex_take(parser, "{")) {
         counts->first = parse_count(parser, 0);
         counts->last = regex_take(parser, ",") ? parse_count(parser, UNBOUNDED) : counts->first;
@@ -119,7 +119,7 @@ static bool parse_quantifier(RegexParser *parser, Range *counts) {
 }
 
 static const Node *parse_atom(RegexParser *parser) {
-    if (parse_quantifier(parser, &(Range){0}))
+    if (parse_quantifier(parser, &(SymbolRange){0}))
         regex_fail(parser, "a quantifier is possessive or has nothing to repeat");
     if (regex_take(parser, "(")) return parse_group(parser);
     if (regex_take(parser, "^") || regex_take(parser, "\\A"))
@@ -132,7 +132,7 @@ static const Node *parse_atom(RegexParser *parser) {
 
 static const Node *parse_repeat(RegexParser *parser) {
     const Node *atom = parse_atom(parser);
-    Range counts = {0};
+    SymbolRange counts = {0};
     if (!parse_quantifier(parser, &counts)) return atom;
     regex_take(parser, "?"); // a lazy repeat matches the same texts
     if (counts.first > counts.last) regex_fail(parser, "a count has its ends out of order");

@@ -57,11 +57,11 @@ static void parse_property(RegexParser *parser, Ranges *ranges) {
 }
 
 static void add_shorthand(RegexParser *parser, Ranges *ranges, int letter, bool wide) {
-    static const Range word[] = {{'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}};
-    static const Range spaces[] = {{'\t', '\r'},     {' ', ' '},       {0xa0, 0xa0},
-                                   {0x1680, 0x1680}, {0x2000, 0x200a}, {0x2028, 0x2029},
-                                   {0x202f, 0x202f}, {0x205f, 0x205f}, {0x3000, 0x3000}};
-    static const Range disputed_spaces[] = {{0x1c, 0x1f}, {0x85, 0x85}, {0xfeff, 0xfeff}};
+    static const SymbolRange word[] = {{'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}};
+    static const SymbolRange spaces[] = {{'\t', '\r'},     {' ', ' '},       {0xa0, 0xa0},
+                                         {0x1680, 0x1680}, {0x2000, 0x200a}, {0x2028, 0x2029},
+                                         {0x202f, 0x202f}, {0x205f, 0x205f}, {0x3000, 0x3000}};
+    static const SymbolRange disputed_spaces[] = {{0x1c, 0x1f}, {0x85, 0x85}, {0xfeff, 0xfeff}};
     if (letter == 's') {
         ranges_add(ranges, (Set){spaces, COUNT_OF(spaces)});
         if (wide) ranges_add(ranges, (Set){disputed_spaces, COUNT_OF(disputed_spaces)});
@@ -117,12 +117,12 @@ static void parse_members(RegexParser *parser, Ranges *ranges) {
         if (!str_starts_with(parser->rest, STR("-]")) && regex_take(parser, "-"))
             last = parse_member(parser, ranges);
         if (last < first) regex_fail(parser, "a range has its ends out of order");
-        ARRAY_PUSH(ranges, (Range){first, MAX(first, last)});
+        ARRAY_PUSH(ranges, (SymbolRange){first, MAX(first, last)});
     } while (!parser->compiler->failed && !regex_take(parser, "]"));
 }
 
 Term regex_parse_character(RegexParser *parser) {
-    static const Range line_ends[] = {{'\n', '\n'}, {'\r', '\r'}, {0x2028, 0x2029}};
+    static const SymbolRange line_ends[] = {{'\n', '\n'}, {'\r', '\r'}, {0x2028, 0x2029}};
     Ranges ranges = {0};
     bool negated = false;
     if (regex_take(parser, ".")) {
@@ -136,7 +136,7 @@ Term regex_parse_character(RegexParser *parser) {
         parser->wide ^= negated;
     } else {
         int32_t character = parse_member(parser, &ranges);
-        if (character != WHOLE_CLASS) ARRAY_PUSH(&ranges, (Range){character, character});
+        if (character != WHOLE_CLASS) ARRAY_PUSH(&ranges, (SymbolRange){character, character});
     }
     if (parser->ignores_case) compiler_spend(parser->compiler, 2 * ranges_add_cases(&ranges));
     if (negated) ranges_invert(&ranges);

@@ -55,7 +55,7 @@ void demands_add(SchemaCompiler *schema, Demands *demands, const Json *added);
 const Json *schema_member(SchemaCompiler *schema, const Json *object, Str key);
 bool clauses_have(const Schemas *clauses, const char *keyword);
 // The tightest bounds that the two keywords, such as minItems and maxItems, give.
-Range clauses_counts(SchemaCompiler *schema, const Schemas *clauses, const char *min, const char *max);
+SymbolRange clauses_counts(SchemaCompiler *schema, const Schemas *clauses, const char *min, const char *max);
 
 // schema.c
 

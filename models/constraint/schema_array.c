@@ -29,7 +29,7 @@ static Term compile_item(SchemaCompiler *schema, const Schemas *clauses, size_t 
 }
 
 // What follows the bracket, if that is no `]`. Each subset of the values is a state, so they must be few.
-static Term compile_set(SchemaCompiler *schema, const Schemas *clauses, Range counts) {
+static Term compile_set(SchemaCompiler *schema, const Schemas *clauses, SymbolRange counts) {
     Terms *terms = schema->terms;
     Schemas schemas = item_schemas(schema, clauses, 0);
     Term values[LARGEST_SET];
@@ -58,7 +58,7 @@ static Term compile_set(SchemaCompiler *schema, const Schemas *clauses, Range co
 }
 
 // Likewise, where items may repeat.
-static Term compile_list(SchemaCompiler *schema, const Schemas *clauses, Range counts) {
+static Term compile_list(SchemaCompiler *schema, const Schemas *clauses, SymbolRange counts) {
     Terms *terms = schema->terms;
     int32_t listed = 1; // the first item has no comma, so it stands apart in any case
     for (size_t i = 0; i < clauses->count; i++)
@@ -79,7 +79,7 @@ static Term compile_list(SchemaCompiler *schema, const Schemas *clauses, Range c
 
 Term schema_array(SchemaCompiler *schema, const Schemas *clauses) {
     Terms *terms = schema->terms;
-    Range counts = clauses_counts(schema, clauses, "minItems", "maxItems");
+    SymbolRange counts = clauses_counts(schema, clauses, "minItems", "maxItems");
     if (counts.first > counts.last) return schema_blame(schema, TERM_NOTHING, "minItems and maxItems");
     bool unique = false;
     for (size_t i = 0; i < clauses->count; i++)

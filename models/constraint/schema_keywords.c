@@ -124,7 +124,7 @@ bool clauses_have(const Schemas *clauses, const char *keyword) {
     return false;
 }
 
-Range clauses_counts(SchemaCompiler *schema, const Schemas *clauses, const char *min, const char *max) {
+SymbolRange clauses_counts(SchemaCompiler *schema, const Schemas *clauses, const char *min, const char *max) {
     double least = 0, most = UNBOUNDED;
     for (size_t i = 0; i < clauses->count; i++) {
         const Json *lower = json_get(clauses->items[i], min), *upper = json_get(clauses->items[i], max);
@@ -133,7 +133,7 @@ Range clauses_counts(SchemaCompiler *schema, const Schemas *clauses, const char 
     }
     if (least > LARGEST_COUNT)
         compiler_fail(schema->compiler, "%s is %g, and the limit is %d", min, least, LARGEST_COUNT);
-    return (Range){(int32_t)MIN(least, LARGEST_COUNT), (int32_t)most};
+    return (SymbolRange){(int32_t)MIN(least, LARGEST_COUNT), (int32_t)most};
 }
 
 static int named_type(SchemaCompiler *schema, const Json *name) {

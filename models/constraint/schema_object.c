@@ -182,7 +182,7 @@ static Term compile_extras(const Object *object) {
 
 // Works backwards through the properties. next[n] is one more member and all that follows it, when n are
 // written. Counts that the bounds do not tell apart share the last place.
-static Term arrange(const Object *object, Term extra, Range counts) {
+static Term arrange(const Object *object, Term extra, SymbolRange counts) {
     SchemaCompiler *schema = object->schema;
     Terms *terms = schema->terms;
     int32_t top =
@@ -216,7 +216,7 @@ static Term compile_object(Object *object) {
     if (schema->probing) return TERM_EMPTY; // something may exist
     if (!compile_properties(object, false)) return TERM_NOTHING;
     Term extra = compile_extras(object);
-    Range counts = clauses_counts(schema, object->clauses, "minProperties", "maxProperties");
+    SymbolRange counts = clauses_counts(schema, object->clauses, "minProperties", "maxProperties");
     if (extra != TERM_NOTHING && counts.first > object->required_count + 1) {
         return compiler_fail(
             schema->compiler,

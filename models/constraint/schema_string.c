@@ -97,7 +97,7 @@ static void apply_format(Compiler *compiler, Language *language, Str name, bool 
 
 Language schema_string(SchemaCompiler *schema, const Schemas *clauses) {
     Compiler *compiler = schema->compiler;
-    Range lengths = clauses_counts(schema, clauses, "minLength", "maxLength");
+    SymbolRange lengths = clauses_counts(schema, clauses, "minLength", "maxLength");
     Language language = {TERM_ANYTHING, lengths.first, lengths.last};
     // A probe must take all that a validator might, and many validators ignore formats.
     int flags = schema->probing ? REGEX_SEARCH | REGEX_WIDE : REGEX_SEARCH;

@@ -6,9 +6,9 @@
 
 #include "base/numbers.h"
 
-const Set unicode_scalars = {(const Range[]){{0, 0xd7ff}, {0xe000, LAST_CODE_POINT}}, 2};
+const Set unicode_scalars = {(const SymbolRange[]){{0, 0xd7ff}, {0xe000, LAST_CODE_POINT}}, 2};
 
-const Range *set_seek(Set set, int32_t symbol) {
+const SymbolRange *set_seek(Set set, int32_t symbol) {
     size_t low = 0, high = set.count;
     while (low < high) {
         size_t middle = (low + high) / 2;
@@ -21,8 +21,8 @@ const Range *set_seek(Set set, int32_t symbol) {
     return low < set.count ? &set.items[low] : NULL;
 }
 
-bool set_covers(Set set, Range range) {
-    const Range *found = set_seek(set, range.last);
+bool set_covers(Set set, SymbolRange range) {
+    const SymbolRange *found = set_seek(set, range.last);
     return found && found->first <= range.first;
 }
 
@@ -31,14 +31,14 @@ void ranges_add(Ranges *ranges, Set set) {
 }
 
 static int by_start(const void *a, const void *b) {
-    return ((const Range *)a)->first - ((const Range *)b)->first;
+    return ((const SymbolRange *)a)->first - ((const SymbolRange *)b)->first;
 }
 
 Set ranges_set(Ranges *ranges) {
-    if (ranges->count > 1) qsort(ranges->items, ranges->count, sizeof(Range), by_start);
+    if (ranges->count > 1) qsort(ranges->items, ranges->count, sizeof(SymbolRange), by_start);
     size_t kept = 0;
     for (size_t i = 0; i < ranges->count; i++) {
-        Range range = ranges->items[i];
+        SymbolRange range = ranges->items[i];
         if (kept && range.first <= ranges->items[kept - 1].last + 1) {
             ranges->items[kept - 1].last = MAX(ranges->items[kept - 1].last, range.last);
         } else {
@@ -54,10 +54,10 @@ void ranges_invert(Ranges *ranges) {
     Ranges gaps = {0};
     int32_t next = 0;
     for (size_t i = 0; i < set.count; i++) {
-        if (next < set.items[i].first) ARRAY_PUSH(&gaps, (Range){next, set.items[i].first - 1});
+        if (next < set.items[i].first) ARRAY_PUSH(&gaps, (SymbolRange){next, set.items[i].first - 1});
         next = set.items[i].last + 1;
     }
-    if (next <= LAST_CODE_POINT) ARRAY_PUSH(&gaps, (Range){next, LAST_CODE_POINT});
+    if (next <= LAST_CODE_POINT) ARRAY_PUSH(&gaps, (SymbolRange){next, LAST_CODE_POINT});
     free(ranges->items);
     *ranges = gaps;
 }
@@ -79,7 +79,7 @@ static void find_category_runs(void) {
     int32_t first = 0;
     for (int32_t last = 0; last <= LAST_CODE_POINT; last++) {
         if (last < LAST_CODE_POINT && utf8proc_category(last + 1) == utf8proc_category(first)) continue;
-        ARRAY_PUSH(&category_runs, (Range){first, last});
+        ARRAY_PUSH(&category_runs, (SymbolRange){first, last});
         first = last + 1;
     }
 }
@@ -89,7 +89,7 @@ bool ranges_add_category(Ranges *ranges, Str name) {
     pthread_once(&once, find_category_runs);
     size_t before = ranges->count;
     for (size_t i = 0; name.size && i < category_runs.count; i++) {
-        Range run = category_runs.items[i];
+        SymbolRange run = category_runs.items[i];
         if (str_starts_with(str_from(utf8proc_category_string(run.first)), name)) ARRAY_PUSH(ranges, run);
     }
     return ranges->count > before;
@@ -99,11 +99,11 @@ size_t ranges_add_cases(Ranges *ranges) {
     enum { LAST_CASED = 0x1e943 };
     size_t count = ranges_set(ranges).count, looked_at = 0;
     for (size_t i = 0; i < count; i++) {
-        Range range = ranges->items[i];
+        SymbolRange range = ranges->items[i];
         for (int32_t member = range.first; member <= MIN(range.last, LAST_CASED); member++, looked_at++) {
             int32_t upper = utf8proc_toupper(member), lower = utf8proc_tolower(member);
-            if (upper != member) ARRAY_PUSH(ranges, (Range){upper, upper});
-            if (lower != member) ARRAY_PUSH(ranges, (Range){lower, lower});
+            if (upper != member) ARRAY_PUSH(ranges, (SymbolRange){upper, upper});
+            if (lower != member) ARRAY_PUSH(ranges, (SymbolRange){lower, lower});
         }
     }
     return looked_at;

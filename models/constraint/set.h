@@ -9,23 +9,23 @@ enum { LAST_CODE_POINT = 0x10ffff };
 
 typedef struct {
     int32_t first, last;
-} Range;
+} SymbolRange;
 
 // Borrowed, in order and with gaps between the ranges.
 typedef struct {
-    const Range *items;
+    const SymbolRange *items;
     size_t count;
 } Set;
 
 // A set under construction, in any order.
-typedef ARRAY(Range) Ranges;
+typedef ARRAY(SymbolRange) Ranges;
 
 // Every code point but the surrogates.
 extern const Set unicode_scalars;
 
 // The first range that ends at or after the symbol, or NULL.
-const Range *set_seek(Set set, int32_t symbol);
-bool set_covers(Set set, Range range);
+const SymbolRange *set_seek(Set set, int32_t symbol);
+bool set_covers(Set set, SymbolRange range);
 
 void ranges_add(Ranges *ranges, Set set);
 // Sorts and joins the ranges, and lends them out.

@@ -10,7 +10,7 @@ typedef struct {
 } Digit;
 
 typedef struct {
-    Range range;
+    SymbolRange range;
     int32_t origin; // the code point whose digits are all zero
     bool hexadecimal;
     int count;
@@ -33,12 +33,12 @@ static const Encoding encodings[] = {
 
 static Term spell_digit(Terms *terms, const Encoding *encoding, int first, int last) {
     if (!encoding->hexadecimal) return term_range(terms, first, last);
-    Range ranges[3];
+    SymbolRange ranges[3];
     size_t count = 0;
-    if (first < 10) ranges[count++] = (Range){'0' + first, '0' + MIN(last, 9)};
+    if (first < 10) ranges[count++] = (SymbolRange){'0' + first, '0' + MIN(last, 9)};
     if (last >= 10) {
-        ranges[count++] = (Range){'A' + MAX(first - 10, 0), 'A' + last - 10};
-        ranges[count++] = (Range){'a' + MAX(first - 10, 0), 'a' + last - 10};
+        ranges[count++] = (SymbolRange){'A' + MAX(first - 10, 0), 'A' + last - 10};
+        ranges[count++] = (SymbolRange){'a' + MAX(first - 10, 0), 'a' + last - 10};
     }
     return term_set(terms, (Set){ranges, count});
 }
@@ -51,7 +51,7 @@ static Term spell_block(Terms *terms, const Encoding *encoding, Set set, int pla
     int32_t size = 1 << later_bits;
     Term term = TERM_NOTHING;
     for (int value = 0; value < 1 << digit.bits;) {
-        const Range *range = set_seek(set, MAX(start + value * size, encoding->range.first));
+        const SymbolRange *range = set_seek(set, MAX(start + value * size, encoding->range.first));
         if (!range) break;
         int32_t first = MAX(range->first, encoding->range.first),
                 last = MIN(range->last, encoding->range.last);
@@ -86,22 +86,22 @@ static Term spell_ranges(Terms *terms, Ranges *ranges, bool hexadecimal) {
 // Printable ASCII may be escaped needlessly only where any character will do, so that names and
 // enumerations have their usual spelling.
 static Term spell_escapes(Terms *terms, Set set) {
-    static const Range unprintable[] = {{0, 0x1f}, {0x7f, LAST_CODE_POINT}};
+    static const SymbolRange unprintable[] = {{0, 0x1f}, {0x7f, LAST_CODE_POINT}};
     static const char meanings[] = "\"\\\b\f\n\r\t/", letters[] = "\"\\bfnrt/";
-    bool is_free = set_covers(set, (Range){0, 0xd7ff});
+    bool is_free = set_covers(set, (SymbolRange){0, 0xd7ff});
     Ranges numbered = {0}, lettered = {0};
     ranges_add(&numbered, set);
     if (!is_free) ranges_intersect(&numbered, (Set){unprintable, COUNT_OF(unprintable)});
     for (size_t i = 0; meanings[i] && (is_free || meanings[i] != '/'); i++) {
-        if (set_covers(set, (Range){meanings[i], meanings[i]}))
-            ARRAY_PUSH(&lettered, (Range){letters[i], letters[i]});
+        if (set_covers(set, (SymbolRange){meanings[i], meanings[i]}))
+            ARRAY_PUSH(&lettered, (SymbolRange){letters[i], letters[i]});
     }
     Term short_form = term_then(terms, term_bytes(terms, STR("\\")), spell_ranges(terms, &lettered, false));
     return term_either(terms, short_form, spell_ranges(terms, &numbered, true));
 }
 
 Term spell_character(Compiler *compiler, Term set, Quoting quoting) {
-    static const Range unescaped[] = {{' ', '!'}, {'#', '['}, {']', LAST_CODE_POINT}};
+    static const SymbolRange unescaped[] = {{' ', '!'}, {'#', '['}, {']', LAST_CODE_POINT}};
     int32_t key[] = {set, quoting};
     Term *known = compiler_entry(compiler, &compiler->spellings, key, sizeof key);
     if (*known != MAP_ABSENT) return *known;

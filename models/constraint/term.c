@@ -169,18 +169,18 @@ void terms_compact(Terms *terms, Term *const *roots, size_t root_count) {
 
 Term term_set(Terms *terms, Set set) {
     if (!set.count) return TERM_NOTHING;
-    Str bytes = {(const char *)set.items, set.count * sizeof(Range)};
+    Str bytes = {(const char *)set.items, set.count * sizeof(SymbolRange)};
     terms->work += WORK_OF_LOOKUP * (int64_t)set.count;
     Term term = map_get(&terms->sets, bytes);
     if (term != MAP_ABSENT) return term;
-    Range *copy = ARENA_COPY(&terms->compiled.arena, set.items, set.count);
+    SymbolRange *copy = ARENA_COPY(&terms->compiled.arena, set.items, set.count);
     term = append(terms, (TermKey){.kind = KIND_SET});
     term_node(terms, term)->set = (Set){copy, set.count};
     return *map_entry(&terms->sets, (Str){(const char *)copy, bytes.size}) = term;
 }
 
 Term term_range(Terms *terms, int32_t first, int32_t last) {
-    return term_set(terms, (Set){&(Range){first, last}, first <= last});
+    return term_set(terms, (Set){&(SymbolRange){first, last}, first <= last});
 }
 
 Term term_bytes(Terms *terms, Str bytes) {

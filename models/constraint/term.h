@@ -8,7 +8,7 @@
 #pragma once
 
 #include "base/map.h"
-#include "models/constraint.h"
+#include "models/constraint/constraint.h"
 #include "models/constraint/set.h"
 
 typedef int32_t Term;

@@ -43,7 +43,7 @@ static void find_writable(TokenIndex *index) {
     for (size_t i = 0; i < (has_continuations ? COUNT_OF(lengths) : 1); i++) {
         for (int lead = lengths[i].first_lead; lead <= lengths[i].last_lead; lead++) {
             int32_t first = (lead - lengths[i].marker) << lengths[i].later_bits;
-            Range range = {MAX(first, lengths[i].least), first + (1 << lengths[i].later_bits) - 1};
+            SymbolRange range = {MAX(first, lengths[i].least), first + (1 << lengths[i].later_bits) - 1};
             range.last = MIN(range.last, LAST_CODE_POINT);
             if (has_byte[lead]) ARRAY_PUSH(&index->writable, range);
         }
@@ -56,7 +56,7 @@ static bool is_plain(const TokenIndex *index, Str text) {
         int32_t character;
         text = str_after(text, utf8_decode(text, &character));
         if (!is_plain_character(character)) return false;
-        if (!set_covers(token_index_writable(index), (Range){character, character})) return false;
+        if (!set_covers(token_index_writable(index), (SymbolRange){character, character})) return false;
     }
     return true;
 }

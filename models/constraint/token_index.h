@@ -3,7 +3,7 @@
 #pragma once
 
 #include "models/constraint/set.h"
-#include "models/tokenizer.h"
+#include "models/tokenizer/tokenizer.h"
 
 // Longer tokens are banned, so that walks have a fixed depth.
 enum { LONGEST_TOKEN = 512 };

@@ -1,7 +1,8 @@
 // Where a tensor lies, and in what form.
 #pragma once
 
-#include "models/safetensors.h"
+#include "base/settings.h"
+#include "models/safetensors/safetensors.h"
 
 typedef enum { TYPE_BF16, TYPE_F16, TYPE_F32, TYPE_FP8, TYPE_OTHER } Type;
 

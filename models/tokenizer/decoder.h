@@ -1,8 +1,8 @@
 // The stage that turns ids back into text. Every token's bytes are worked out at load.
 #pragma once
 
-#include "models/tokenizer.h"
 #include "models/tokenizer/added_tokens.h"
+#include "models/tokenizer/tokenizer.h"
 
 typedef struct {
     Str bytes;   // in the middle of a text; data is NULL for an unused id

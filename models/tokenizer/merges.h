@@ -1,7 +1,7 @@
 // The rules of byte-pair encoding: which two tokens join, and in what order.
 #pragma once
 
-#include "models/tokenizer.h"
+#include "models/tokenizer/tokenizer.h"
 #include "models/tokenizer/vocabulary.h"
 
 typedef struct {

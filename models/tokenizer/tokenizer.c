@@ -1,5 +1,5 @@
 // Loads the stages, and leads text through them: added tokens, normalizer, pre-tokenizer, model, template.
-#include "models/tokenizer.h"
+#include "models/tokenizer/tokenizer.h"
 
 #include "base/file.h"
 #include "base/utf8.h"

@@ -9,17 +9,17 @@
 
 typedef struct {
     int32_t first, last;
-} Range;
+} CodeRange;
 
 // White_Space. PCRE2's own \s also takes U+180E.
-static const Range spaces[] = {{0x9, 0xd},       {0x20, 0x20},     {0x85, 0x85},     {0xa0, 0xa0},
-                               {0x1680, 0x1680}, {0x2000, 0x200a}, {0x2028, 0x2029}, {0x202f, 0x202f},
-                               {0x205f, 0x205f}, {0x3000, 0x3000}};
+static const CodeRange spaces[] = {{0x9, 0xd},       {0x20, 0x20},     {0x85, 0x85},     {0xa0, 0xa0},
+                                   {0x1680, 0x1680}, {0x2000, 0x200a}, {0x2028, 0x2029}, {0x202f, 0x202f},
+                                   {0x205f, 0x205f}, {0x3000, 0x3000}};
 
 // What Unicode 15 and 16 added to the version 14 of PCRE2 10.40.
 static const struct {
     char category[3];
-    Range range;
+    CodeRange range;
 } additions[] = {{"Ll", {0x1c8a, 0x1c8a}},   {"Ll", {0xa7cd, 0xa7cd}},   {"Ll", {0xa7db, 0xa7db}},
                  {"Ll", {0x10d70, 0x10d85}}, {"Ll", {0x1df25, 0x1df2a}}, {"Lm", {0x10d4e, 0x10d4e}},
                  {"Lm", {0x10d6f, 0x10d6f}}, {"Lm", {0x16d40, 0x16d42}}, {"Lm", {0x16d6b, 0x16d6c}},
@@ -65,16 +65,16 @@ static const struct {
 
 // NFC leaves these alone. They are the marks and compositions that came after Unicode 9, and U+11A7,
 // which utf8proc 2.8 drops after a Hangul syllable.
-static const Range inert[] = {{0x7fd, 0x7fd},     {0x897, 0x89f},     {0x8ca, 0x8d3},     {0x9fe, 0x9fe},
-                              {0xc3c, 0xc3c},     {0xd3b, 0xd3c},     {0xeba, 0xeba},     {0x11a7, 0x11a7},
-                              {0x1715, 0x1715},   {0x1abf, 0x1aff},   {0x1df6, 0x1dfa},   {0xa82c, 0xa82c},
-                              {0x105c0, 0x105f3}, {0x10d24, 0x10d6d}, {0x10eab, 0x10f85}, {0x11070, 0x11070},
-                              {0x1133b, 0x1133b}, {0x11380, 0x113e2}, {0x1145e, 0x1145e}, {0x11839, 0x11a99},
-                              {0x11d42, 0x11d97}, {0x11f41, 0x11f42}, {0x16100, 0x16139}, {0x16d40, 0x16d79},
-                              {0x16ff0, 0x16ff1}, {0x1e08f, 0x1e6ff}};
+static const CodeRange inert[] = {
+    {0x7fd, 0x7fd},     {0x897, 0x89f},     {0x8ca, 0x8d3},     {0x9fe, 0x9fe},     {0xc3c, 0xc3c},
+    {0xd3b, 0xd3c},     {0xeba, 0xeba},     {0x11a7, 0x11a7},   {0x1715, 0x1715},   {0x1abf, 0x1aff},
+    {0x1df6, 0x1dfa},   {0xa82c, 0xa82c},   {0x105c0, 0x105f3}, {0x10d24, 0x10d6d}, {0x10eab, 0x10f85},
+    {0x11070, 0x11070}, {0x1133b, 0x1133b}, {0x11380, 0x113e2}, {0x1145e, 0x1145e}, {0x11839, 0x11a99},
+    {0x11d42, 0x11d97}, {0x11f41, 0x11f42}, {0x16100, 0x16139}, {0x16d40, 0x16d79}, {0x16ff0, 0x16ff1},
+    {0x1e08f, 0x1e6ff}};
 
 // The ranges are in order.
-static bool is_among(const Range *ranges, size_t count, int32_t code_point) {
+static bool is_among(const CodeRange *ranges, size_t count, int32_t code_point) {
     for (size_t i = 0; i < count && ranges[i].first <= code_point; i++) {
         if (code_point <= ranges[i].last) return true;
     }
@@ -85,7 +85,7 @@ bool unicode_is_space(int32_t code_point) {
     return is_among(spaces, COUNT_OF(spaces), code_point);
 }
 
-static void write_range(Range range, Buffer *out) {
+static void write_range(CodeRange range, Buffer *out) {
     buffer_printf(out, "\\x{%x}-\\x{%x}", (unsigned)range.first, (unsigned)range.last);
 }
 

@@ -1,7 +1,7 @@
 // The benchmark's command line, checked and ready to use.
 #pragma once
 
-#include "server/flags.h"
+#include "server/flags/flags.h"
 
 typedef enum { BACKEND_OPENAI, BACKEND_VLLM, BACKEND_CHAT } Backend;
 typedef enum { METRIC_TTFT, METRIC_TPOT, METRIC_ITL, METRIC_E2EL, METRIC_COUNT } Metric;

@@ -3,7 +3,7 @@
 
 #include "base/log.h"
 #include "base/numbers.h"
-#include "models/hub.h"
+#include "models/hub/hub.h"
 
 enum { FITTING_ROUNDS = 8 };
 

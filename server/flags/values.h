@@ -1,7 +1,7 @@
 // From a value as it was typed to the field that its flag sets. Errors name neither flag nor value.
 #pragma once
 
-#include "server/flags.h"
+#include "server/flags/flags.h"
 
 // A switch takes "on" or "off", and a list one more item.
 bool flag_store(const Flag *flag, const char *text, Arena *arena, void *field, Error *error);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "server/openai/fields.h"
-#include "server/service.h"
+#include "server/openai/service.h"
 
 // The texts live in the body's arena.
 typedef struct {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "server/openai/fields.h"
-#include "server/service.h"
+#include "server/openai/service.h"
 
 void lookup_health(const Service *service, Buffer *reply, Refusal *refusal);
 void lookup_tokenizer(const Service *service, Buffer *reply, Refusal *refusal);

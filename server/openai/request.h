@@ -2,9 +2,9 @@
 #pragma once
 
 #include "server/openai/fields.h"
+#include "server/openai/service.h"
 #include "server/openai/stop_strings.h"
 #include "server/parsers/parser.h"
-#include "server/service.h"
 
 typedef struct {
     Tokens tokens;

@@ -2,7 +2,7 @@
 // TEMPLATE stands for --chat-template.
 #include <stdio.h>
 
-#include "models/hub.h"
+#include "models/hub/hub.h"
 
 int main(int count, char **arguments) {
     if (count < 3) die("usage: download MODEL FILES [REVISION]");

@@ -8,7 +8,7 @@
 #include "base/clock.h"
 #include "base/json.h"
 #include "base/utf8.h"
-#include "models/tokenizer.h"
+#include "models/tokenizer/tokenizer.h"
 
 static void write_ids(const char *key, Tokens *tokens, Buffer *reply) {
     buffer_printf(reply, "\"%s\":[", key);

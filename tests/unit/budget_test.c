@@ -1,7 +1,7 @@
 // The memory budget, on devices that this machine need not have.
 #include "base/numbers.h"
 #include "base/str.h"
-#include "engine/budget.h"
+#include "engine/worker/budget.h"
 #include "tests/unit/check.h"
 
 // Llama-3.1-8B.

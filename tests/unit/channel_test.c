@@ -3,7 +3,7 @@
 #include <sys/socket.h>
 
 #include "base/numbers.h"
-#include "engine/channel.h"
+#include "engine/link/channel.h"
 #include "tests/unit/check.h"
 
 static const size_t SIZES[] = {0, 1, 8 << 20, 7, 3 << 20};

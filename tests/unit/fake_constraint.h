@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/random.h"
-#include "models/constraint.h"
+#include "models/constraint/constraint.h"
 
 typedef uint64_t TokenSet; // a bit for each token
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/numbers.h"
-#include "engine/messages.h"
+#include "engine/link/messages.h"
 #include "tests/unit/check.h"
 #include "tests/unit/fake_constraint.h"
 

@@ -1,9 +1,9 @@
 // Runs the real scheduler and router against a clock, and prints what it finds. Steps take the time that
 // Llama-3.1-8B takes on an H100, dealt evenly to the stages.
 #include "base/numbers.h"
-#include "engine/messages.h"
+#include "engine/link/messages.h"
 #include "engine/router.h"
-#include "engine/scheduler.h"
+#include "engine/schedule/scheduler.h"
 #include "tests/unit/check.h"
 
 enum { MOST = 8, VOCABULARY = 1000, LONGEST = 16384, BLOCK_SIZE = 16 };

@@ -3,8 +3,8 @@
 // The CPU is dressed as a GPU that records: it notes the arguments that the runner chooses, and replays
 // the model with them.
 #include "base/numbers.h"
-#include "engine/messages.h"
-#include "engine/runner_state.h"
+#include "engine/link/messages.h"
+#include "engine/worker/runner_state.h"
 #include "tests/unit/check.h"
 
 enum { SEQUENCES = 300, PROMPT = 3, STEPS = 4, BLOCK_SIZE = 2, BLOCKS_EACH = 3, TOP = 2 };

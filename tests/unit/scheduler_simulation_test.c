@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 #include <sys/wait.h>
 
-#include "engine/scheduler.h"
+#include "engine/schedule/scheduler.h"
 #include "tests/unit/fake_runner.h"
 
 enum { RUNS = 15000, MAX_REQUESTS = 24, MAX_TURNS = 100000, THEMES = 3, LONGEST_LIST = 4 };

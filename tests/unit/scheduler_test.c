@@ -1,6 +1,6 @@
 // The scheduler's policy, one rule a test. The simulation checks that no policy changes an answer.
-#include "engine/messages.h"
-#include "engine/scheduler.h"
+#include "engine/link/messages.h"
+#include "engine/schedule/scheduler.h"
 #include "tests/unit/check.h"
 #include "tests/unit/fake_constraint.h"
 

@@ -1,0 +1,34 @@
+// Checked values from JSON files of settings. The first complaint is kept, and a bad value reads as
+// an allowed one, so that a caller can read every setting and test `failed` once.
+#pragma once
+
+#include <math.h>
+
+#include "base/json.h"
+
+typedef struct {
+    const Json *object;
+    Error *error;
+    bool failed;
+} Settings;
+
+// The fallback of a setting that must be given.
+#define REQUIRED NAN
+
+// A missing or null setting gives the fallback, which need not lie between `low` and `high`.
+double setting_number(Settings *settings, const char *key, double fallback, double low, double high);
+int setting_integer(Settings *settings, const char *key, double fallback, int low, int high);
+bool setting_flag(Settings *settings, const char *key, bool fallback);
+Str setting_text(Settings *settings, const char *key, const char *fallback);
+
+// Whether it is there at all, for the few settings where null means none.
+bool setting_is_present(const Settings *settings, const char *key);
+// For settings of which only one value is supported.
+void setting_require_flag(Settings *settings, const char *key, bool wanted);
+void setting_require_text(Settings *settings, const char *key, const char *fallback, const char *wanted);
+
+// Complains that `key` has the given value, or none, where it should be `expected`.
+void settings_refuse(Settings *settings, const char *key, const Json *value, const char *expected);
+
+// The object in a file. NULL on error.
+const Json *settings_read_file(Arena *arena, const char *path, Error *error);

@@ -1,0 +1,146 @@
+// Each message is a row of parts: one for each struct, string or array.
+#include "engine/link/messages.h"
+
+#define PUT_ARRAY(out, array) part_put(out, (array)->items, (array)->count * sizeof *(array)->items)
+#define TAKE_ARRAY(message, array)                                                                           \
+    do {                                                                                                     \
+        Str part = part_take(message);                                                                       \
+        (array)->count = part.size / sizeof *(array)->items;                                                 \
+        memcpy(ARRAY_RESERVE(array, (array)->count), part.data, part.size);                                  \
+    } while (0)
+
+static void take_struct(Str *message, void *out, size_t size) {
+    Str part = part_take(message);
+    INVARIANT(part.size == size);
+    memcpy(out, part.data, size);
+}
+
+// With its NUL, which tells an empty string from NULL.
+static void put_string(Buffer *out, const char *text) {
+    part_put(out, text, text ? strlen(text) + 1 : 0);
+}
+
+static const char *take_string(Str *message, Arena *arena) {
+    Str part = part_take(message);
+    return part.size > 0 ? str_copy(arena, part).data : NULL;
+}
+
+void assignment_send(Channel *channel, const Assignment *assignment) {
+    Buffer message = {0};
+    part_put(&message, assignment, sizeof *assignment);
+    put_string(&message, assignment->options.model_folder);
+    put_string(&message, assignment->options.hf_overrides);
+    channel_send(channel, buffer_str(&message));
+    buffer_free(&message);
+}
+
+void assignment_decode(Str message, Arena *arena, Assignment *assignment) {
+    take_struct(&message, assignment, sizeof *assignment);
+    assignment->options.model_folder = take_string(&message, arena);
+    assignment->options.hf_overrides = take_string(&message, arena);
+    assignment->options.devices = NULL; // the placement says it
+}
+
+// A worker's messages begin with a note, which is empty in the others.
+
+Str note_encode(Buffer *out, const Note *note) {
+    buffer_truncate(out, 0);
+    part_put(out, note, sizeof *note);
+    return buffer_str(out);
+}
+
+bool note_decode(Str message, Note *note) {
+    if (part_take(&(Str){message.data, message.size}).size == 0) return false;
+    take_struct(&message, note, sizeof *note);
+    return true;
+}
+
+static void begin_answer(Buffer *out) {
+    buffer_truncate(out, 0);
+    part_put(out, NULL, 0);
+}
+
+Str report_encode(Buffer *out, const Report *report) {
+    begin_answer(out);
+    part_put(out, report, sizeof *report);
+    return buffer_str(out);
+}
+
+void report_decode(Str message, Report *report) {
+    part_take(&message);
+    take_struct(&message, report, sizeof *report);
+}
+
+static void put_masks(Buffer *out, const Masks *masks) {
+    PUT_ARRAY(out, &masks->rows);
+    PUT_ARRAY(out, &masks->words);
+    part_put(out, &masks->first_row, sizeof masks->first_row);
+}
+
+Str masks_encode(Buffer *out, const Masks *masks) {
+    buffer_truncate(out, 0);
+    put_masks(out, masks);
+    return buffer_str(out);
+}
+
+void masks_decode(Str message, Masks *masks) {
+    TAKE_ARRAY(&message, &masks->rows);
+    TAKE_ARRAY(&message, &masks->words);
+    take_struct(&message, &masks->first_row, sizeof masks->first_row);
+}
+
+void masks_free(Masks *masks) {
+    free(masks->rows.items);
+    free(masks->words.items);
+}
+
+Str plan_encode(Buffer *out, const Plan *plan) {
+    buffer_truncate(out, 0);
+    PUT_ARRAY(out, &plan->entries);
+    PUT_ARRAY(out, &plan->tokens);
+    PUT_ARRAY(out, &plan->blocks);
+    PUT_ARRAY(out, &plan->biases);
+    part_put(out, &plan->first_bias, sizeof plan->first_bias);
+    part_put(out, &plan->masks_follow, sizeof plan->masks_follow);
+    put_masks(out, &plan->masks);
+    return buffer_str(out);
+}
+
+void plan_decode(Str message, Plan *plan) {
+    TAKE_ARRAY(&message, &plan->entries);
+    TAKE_ARRAY(&message, &plan->tokens);
+    TAKE_ARRAY(&message, &plan->blocks);
+    TAKE_ARRAY(&message, &plan->biases);
+    take_struct(&message, &plan->first_bias, sizeof plan->first_bias);
+    take_struct(&message, &plan->masks_follow, sizeof plan->masks_follow);
+    masks_decode(message, &plan->masks);
+}
+
+void plan_free(Plan *plan) {
+    free(plan->entries.items);
+    free(plan->tokens.items);
+    free(plan->blocks.items);
+    free(plan->biases.items);
+    masks_free(&plan->masks);
+}
+
+Str outcome_encode(Buffer *out, const Outcome *outcome) {
+    begin_answer(out);
+    PUT_ARRAY(out, &outcome->drawn);
+    PUT_ARRAY(out, &outcome->drawn_scores);
+    PUT_ARRAY(out, &outcome->prompt_scores);
+    return buffer_str(out);
+}
+
+void outcome_decode(Str message, Outcome *outcome) {
+    part_take(&message);
+    TAKE_ARRAY(&message, &outcome->drawn);
+    TAKE_ARRAY(&message, &outcome->drawn_scores);
+    TAKE_ARRAY(&message, &outcome->prompt_scores);
+}
+
+void outcome_free(Outcome *outcome) {
+    free(outcome->drawn.items);
+    free(outcome->drawn_scores.items);
+    free(outcome->prompt_scores.items);
+}

@@ -1,0 +1,70 @@
+// What the engine and a worker say to each other. An Assignment gets a Report for each stage of the start:
+// opening the device, each of the path's trials, and loading the model. Then each Plan, with the Masks
+// that may follow it, gets its Outcome. While it starts, a worker may also send a Note, and wait for the
+// reply. Both ends are the same program, so structs travel as they lie in memory.
+#pragma once
+
+#include "base/str.h"
+#include "comm/meeting.h"
+#include "engine/link/channel.h"
+#include "engine/link/options.h"
+#include "engine/link/plan.h"
+
+// The descriptor on which a worker finds its channel.
+enum { WORKER_SOCKET = 3 };
+
+typedef struct {
+    EngineOptions options; // with no model_folder, the worker only runs the trials
+    PathSettings path;
+    int width; // as in Link
+    size_t gather_bytes;
+    int rank;       // in its engine
+    int first_rank; // of that engine, among all
+    RankPlacement placement;
+} Assignment;
+
+typedef struct {
+    int result;                         // TRIAL_; a failure is the worker's last word
+    Error error;                        // with a failure
+    double microseconds[LATENCY_SIZES]; // after a trial
+    char routes[256];                   // likewise, from comm_describe
+    EngineLimits limits;                // after loading
+} Report;
+
+// Some of an engine's ranks.
+typedef struct {
+    int first, stride, count;
+} Circle;
+
+// A rank's part of an exchange. Once all in the circle have sent theirs, each is sent all their bytes, in
+// order.
+typedef struct {
+    Circle circle;
+    size_t size;
+    char bytes[MAX_NOTE_BYTES];
+} Note;
+
+// Each `encode` overwrites `out` and returns its contents; each `decode` overwrites its result.
+
+void assignment_send(Channel *channel, const Assignment *assignment);
+// The options' strings live in the arena.
+void assignment_decode(Str message, Arena *arena, Assignment *assignment);
+
+Str report_encode(Buffer *out, const Report *report);
+void report_decode(Str message, Report *report);
+
+Str note_encode(Buffer *out, const Note *note);
+// Takes any message of a worker, and is false unless that is a note.
+bool note_decode(Str message, Note *note);
+
+Str plan_encode(Buffer *out, const Plan *plan);
+void plan_decode(Str message, Plan *plan);
+void plan_free(Plan *plan);
+
+Str masks_encode(Buffer *out, const Masks *masks);
+void masks_decode(Str message, Masks *masks);
+void masks_free(Masks *masks);
+
+Str outcome_encode(Buffer *out, const Outcome *outcome);
+void outcome_decode(Str message, Outcome *outcome);
+void outcome_free(Outcome *outcome);

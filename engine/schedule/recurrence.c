@@ -1,0 +1,64 @@
+// A share can leave one snapshot, if a slot is free: near the end of its prompt, or else at its own end if
+// that ends a block.
+#include "engine/schedule/recurrence.h"
+
+// The next turn of a chat may spell a prompt's last tokens otherwise, as when a template opens a thought.
+enum { UNSTABLE_TAIL = 8 };
+
+// Of the snapshots in a reply. Its very end may be lost to a stop string.
+enum { KEPT_IN_REPLY = 2 };
+
+static int cut_at(int position, int first, int count) {
+    return position > first && position < first + count ? position - first : count;
+}
+
+// Where the prompt's own snapshot goes.
+static int stable_end(const BlockPool *pool, const Sequence *sequence) {
+    return (sequence->request.prompt_count - UNSTABLE_TAIL) / pool->block_size * pool->block_size;
+}
+
+int recurrence_cut(const BlockPool *pool, const Sequence *sequence, int count, bool uses_cache) {
+    int first = sequence->computed;
+    if (sequence->matcher) count = cut_at(sequence_length(sequence) - 1, first, count);
+    if (!uses_cache) return count;
+    // Here it parts from an earlier sequence, as after a system prompt. That snapshot needs a share of its
+    // own.
+    int parting = sequence->table.known_count * pool->block_size;
+    return parting < stable_end(pool, sequence) ? cut_at(parting, first, count) : count;
+}
+
+void recurrence_undo(Sequence *sequence) {
+    BlockTable *table = &sequence->table;
+    int32_t state = table->state;
+    table->state = table->last_state;
+    table->last_state = state;
+}
+
+static int32_t *snapshot_after(BlockPool *pool, const BlockTable *table, int token_count) {
+    return &pool->blocks[table->ids.items[token_count / pool->block_size - 1]].snapshot;
+}
+
+void recurrence_place(BlockPool *pool, Share *share, bool uses_cache) {
+    BlockTable *table = &share->sequence->table;
+    if (share->first > 0) share->states.from = table->read_snapshot ? table->read_snapshot : table->state;
+    if (table->keeps_last_state) recurrence_undo(share->sequence); // its two slots take turns
+    share->states.to = table->state;
+
+    int before = cut_at(stable_end(pool, share->sequence), share->first, share->count);
+    int end = share->first + before, outdated = end - KEPT_IN_REPLY * pool->block_size;
+    if (!uses_cache || end % pool->block_size != 0) return;
+    if (outdated > share->sequence->request.prompt_count)
+        states_forget(&pool->states, snapshot_after(pool, table, outdated));
+    int32_t *keeper = snapshot_after(pool, table, end);
+    if (*keeper || pool->states.free_count == 0) return;
+    share->states.snapshot = table->written_snapshot = states_take(&pool->states, keeper);
+    share->states.tail = share->count - before;
+}
+
+bool recurrence_leaves_snapshot_for(const Share *share, const Sequence *other, int skippable) {
+    const Sequence *owner = share->sequence;
+    int end = share->first + share->count - share->states.tail;
+    return share->states.snapshot && end > other->computed && end <= skippable &&
+           end <= (int)owner->tokens.count && owner->table.scope == other->table.scope &&
+           memcmp(owner->tokens.items, other->tokens.items, end * sizeof(int32_t)) == 0;
+}

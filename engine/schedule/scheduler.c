@@ -1,0 +1,504 @@
+// Continuous batching, first come first served. A step takes one token of every decoding sequence, and
+// fills up with chunks of prompts.
+//
+// A sequence is admitted with blocks for all the tokens that it has, so only decoding can run out of them.
+// Then the youngest gives up its own and is computed again later. The oldest always fits, and so advances.
+//
+// Of sequences that begin alike, one computes what they share. The others sit that step out, and then find
+// its blocks in the cache.
+//
+// A pipeline has a step in flight for each stage, and pacing.h says how large each may be. Its first stage
+// cannot read what its last draws, so a sequence waits until its token is recorded.
+//
+// When the workers fail, all sequences are put back as if preempted. One that is in flight for failure after
+// failure then runs alone until it makes progress, which shows whether it is the cause.
+#include "engine/schedule/scheduler.h"
+
+#include "base/numbers.h"
+#include "engine/schedule/pacing.h"
+#include "engine/schedule/recurrence.h"
+
+static const char NOT_FINITE[] =
+    "the model's logits are not finite; check its weights and the request's penalties";
+
+static bool has_states(const Scheduler *scheduler) {
+    return scheduler->limits.state_count > 0;
+}
+
+static bool is_pipelined(const Scheduler *scheduler) {
+    return scheduler->limits.stages > 1;
+}
+
+static bool awaits_token(const Scheduler *scheduler, const Sequence *sequence) {
+    return sequence->unknown > 0 && is_pipelined(scheduler);
+}
+
+static Shares *newest_step(Scheduler *scheduler) {
+    return &scheduler->steps[(scheduler->oldest_step + scheduler->step_count - 1) % scheduler->most_steps];
+}
+
+// A step that starts from a snapshot cannot be undone, so it must not be the one that draws.
+static int skippable(const Sequence *sequence) {
+    return sequence_skippable(sequence) - sequence->table.keeps_last_state;
+}
+
+// A sequence's way through the queues.
+
+static void leave_queue(Scheduler *scheduler, Sequence *sequence) {
+    if (sequence->state == SEQUENCE_RUNNING) {
+        TAILQ_REMOVE(&scheduler->running, sequence, in_queue);
+        scheduler->running_count--;
+        scheduler->running_biases -= sequence->request.bias_count;
+        blocks_release(&scheduler->pool, &sequence->table);
+        sequence->computed = 0;
+        if (scheduler->suspect == sequence) scheduler->suspect = NULL;
+    } else {
+        TAILQ_REMOVE(&scheduler->waiting, sequence, in_queue);
+        scheduler->waiting_count--;
+    }
+}
+
+// Makes `event` the sequence's last. What the steps in flight still give it is dropped.
+static void finish(Scheduler *scheduler, Sequence *sequence, EngineEvent *event, Finish reason) {
+    event->finish = reason;
+    leave_queue(scheduler, sequence);
+    sequence->state = SEQUENCE_FINISHED;
+}
+
+static void finish_bare(Scheduler *scheduler, Sequence *sequence, Finish reason, const char *failure) {
+    EngineEvent *event = events_add(&scheduler->events, sequence, NO_TOKEN, NULL);
+    event->failure = failure;
+    finish(scheduler, sequence, event, reason);
+}
+
+void scheduler_add(Scheduler *scheduler, Sequence *sequence) {
+    const GenerationRequest *request = &sequence->request;
+    INVARIANT(request->prompt_count > 0 && (request->max_tokens > 0 || request->score_prompt));
+    INVARIANT(request->max_tokens <= scheduler->limits.max_model_len - request->prompt_count);
+    INVARIANT(request->top_logprobs >= 0 || !request->score_prompt);
+    INVARIANT(request->bias_count <= scheduler->limits.bias_room);
+    sequence->table.scope = sequence->salt ^ (scheduler->prefix_caching ? 0 : request->family);
+    sequence->table.keeps_last_state = has_states(scheduler) && sequence->matcher;
+    // One that comes from another scheduler in the middle of its reply goes before those that have not begun.
+    Sequence *later = sequence->was_preempted ? TAILQ_FIRST(&scheduler->waiting) : NULL;
+    while (later && later->was_preempted) later = TAILQ_NEXT(later, in_queue);
+    if (later) {
+        TAILQ_INSERT_BEFORE(later, sequence, in_queue);
+    } else {
+        TAILQ_INSERT_TAIL(&scheduler->waiting, sequence, in_queue);
+    }
+    scheduler->waiting_count++;
+    if (sequence_goal(sequence) == 0) finish_bare(scheduler, sequence, FINISH_LENGTH, NULL);
+}
+
+void scheduler_cancel(Scheduler *scheduler, Sequence *sequence) {
+    if (sequence->state != SEQUENCE_FINISHED) finish_bare(scheduler, sequence, FINISH_CANCELLED, NULL);
+}
+
+static void put_back_youngest(Scheduler *scheduler) {
+    Sequence *sequence = TAILQ_LAST(&scheduler->running, SequenceQueue);
+    leave_queue(scheduler, sequence);
+    sequence->state = SEQUENCE_WAITING;
+    TAILQ_INSERT_HEAD(&scheduler->waiting, sequence, in_queue);
+    scheduler->waiting_count++;
+    sequence->was_preempted = true;
+}
+
+static bool admit(Scheduler *scheduler, Sequence *sequence, double now) {
+    const GenerationRequest *request = &sequence->request;
+    if (scheduler->running_biases + request->bias_count > scheduler->limits.bias_room) return false;
+    blocks_match(&scheduler->pool, &sequence->table, sequence->tokens.items, skippable(sequence));
+    int spare = pace_spare_blocks(&scheduler->limits, &scheduler->running, scheduler->running_count);
+    if (!blocks_reserve(&scheduler->pool, &sequence->table, sequence_goal(sequence), spare)) {
+        blocks_release(&scheduler->pool, &sequence->table);
+        return false;
+    }
+    leave_queue(scheduler, sequence);
+    sequence->state = SEQUENCE_RUNNING;
+    TAILQ_INSERT_TAIL(&scheduler->running, sequence, in_queue);
+    scheduler->running_count++;
+    scheduler->running_biases += request->bias_count;
+    if (sequence->was_preempted) return true;
+    sequence->scheduled_at = now;
+    if (scheduler->prefix_caching) scheduler->totals.cache_queries += request->prompt_count;
+    return true;
+}
+
+// The prefix cache.
+
+static bool uses_cache(const Scheduler *scheduler, const Sequence *sequence) {
+    return scheduler->prefix_caching || sequence->request.family;
+}
+
+// Never while choosing: a block may be shared only with steps after the one that fills it.
+static void share_blocks(Scheduler *scheduler, Sequence *sequence) {
+    if (!uses_cache(scheduler, sequence)) return;
+    // A postponed draw computes its token again, which must not write to a shared block.
+    int known = MIN(sequence->computed, (int)sequence->tokens.count - (sequence->matcher != NULL));
+    blocks_share(&scheduler->pool, &sequence->table, sequence->tokens.items, known);
+}
+
+static void skip_cached_tokens(Scheduler *scheduler, Sequence *sequence) {
+    int cached =
+        blocks_match(&scheduler->pool, &sequence->table, sequence->tokens.items, skippable(sequence));
+    int skipped = MAX(cached - sequence->computed, 0);
+    sequence->computed += skipped;
+    if (!scheduler->prefix_caching || sequence->was_preempted) return;
+    sequence->cached_count += skipped;
+    scheduler->totals.cache_hits += skipped;
+}
+
+// Whether a sequence that is already chosen fills the very block that this one needs next, or with
+// recurrent state leaves a snapshot for it.
+static bool next_block_is_coming(const Scheduler *scheduler, const Sequence *sequence) {
+    int end = (sequence->table.cached_count + 1) * scheduler->limits.block_size;
+    if (!uses_cache(scheduler, sequence) || end > skippable(sequence)) return false;
+    for (size_t i = 0; i < scheduler->chosen.count; i++) {
+        const Share *share = &scheduler->chosen.items[i];
+        if (recurrence_leaves_snapshot_for(share, sequence, skippable(sequence))) return true;
+        if (has_states(scheduler) || share->first >= end || share->first + share->count < end) continue;
+        const Sequence *other = share->sequence;
+        if (other->table.cached_count == sequence->table.cached_count && end <= (int)other->tokens.count &&
+            blocks_next_alike(&scheduler->pool, &sequence->table, sequence->tokens.items, &other->table,
+                              other->tokens.items))
+            return true;
+    }
+    return false;
+}
+
+// Choosing a step's work.
+
+static void choose(Scheduler *scheduler, Sequence *sequence) {
+    bool has_streams = scheduler->chosen.count > 0 && scheduler->chosen.items[0].count == 1;
+    int most = has_streams ? pace_chunk(scheduler->budget, sequence->computed) : scheduler->budget;
+    Share share = {sequence, sequence->computed, .count = MIN(sequence_tokens_left(sequence), most)};
+    if (has_states(scheduler))
+        share.count =
+            recurrence_cut(&scheduler->pool, sequence, share.count, uses_cache(scheduler, sequence));
+    int unscored = sequence_unscored(sequence);
+    if (unscored > 0 && share.first < sequence->scored) {
+        // It was preempted. Only an entry's first tokens can be scored, so end where the scores resume.
+        share.count = MIN(share.count, sequence->scored - share.first);
+    } else {
+        share.scored_count = MIN(share.count, unscored);
+    }
+    share.draws = share.first + share.count == sequence_length(sequence);
+    if (has_states(scheduler)) recurrence_place(&scheduler->pool, &share, uses_cache(scheduler, sequence));
+    scheduler->budget -= share.count;
+    ARRAY_PUSH(&scheduler->chosen, share);
+}
+
+// False if the sequence itself had to go. The others that go are younger, so none is chosen yet.
+static bool make_room(Scheduler *scheduler, Sequence *sequence) {
+    while (!blocks_reserve(&scheduler->pool, &sequence->table, sequence_goal(sequence), 0)) {
+        put_back_youngest(scheduler);
+        scheduler->totals.preemptions++;
+        if (sequence->state == SEQUENCE_WAITING) return false;
+    }
+    return true;
+}
+
+static void choose_decodes(Scheduler *scheduler, size_t most) {
+    Sequence *sequence = TAILQ_FIRST(&scheduler->running);
+    for (; sequence && scheduler->budget > 0 && scheduler->chosen.count < most;
+         sequence = TAILQ_NEXT(sequence, in_queue)) {
+        if (sequence_tokens_left(sequence) != 1 || awaits_token(scheduler, sequence)) continue;
+        if (!make_room(scheduler, sequence)) return;
+        choose(scheduler, sequence);
+    }
+}
+
+static void choose_prefill(Scheduler *scheduler, Sequence *sequence) {
+    if (awaits_token(scheduler, sequence)) return;
+    skip_cached_tokens(scheduler, sequence);
+    if (!next_block_is_coming(scheduler, sequence)) choose(scheduler, sequence);
+}
+
+static void choose_prefills(Scheduler *scheduler) {
+    Sequence *sequence = TAILQ_FIRST(&scheduler->running);
+    for (; sequence && scheduler->budget > 0; sequence = TAILQ_NEXT(sequence, in_queue)) {
+        if (sequence_tokens_left(sequence) > 1) choose_prefill(scheduler, sequence);
+    }
+}
+
+// Nobody overtakes one that does not fit, or long prompts would starve.
+static void choose_newcomers(Scheduler *scheduler, double now) {
+    while (scheduler->budget > 0 && scheduler->running_count < scheduler->limits.max_num_seqs) {
+        Sequence *sequence = TAILQ_FIRST(&scheduler->waiting);
+        if (!sequence || !admit(scheduler, sequence, now)) return;
+        if (sequence->strikes >= STRIKES_TO_ISOLATE) {
+            scheduler->suspect = sequence;
+            return;
+        }
+        choose_prefill(scheduler, sequence);
+    }
+}
+
+static void choose_step(Scheduler *scheduler, double now) {
+    scheduler->chosen.count = 0;
+    scheduler->budget = scheduler->limits.max_num_batched_tokens;
+    if (!scheduler->suspect) {
+        Pace pace = pace_step(&scheduler->limits, &scheduler->running, &scheduler->waiting);
+        choose_decodes(scheduler, pace.decodes);
+        scheduler->budget = MIN(scheduler->budget, pace.prompt_tokens);
+        choose_prefills(scheduler);
+        choose_newcomers(scheduler, now);
+    }
+    // A failure may come from any step in flight, so a suspect's is the only one.
+    if (scheduler->suspect && scheduler->chosen.count == 0 && scheduler->step_count == 0)
+        choose_prefill(scheduler, scheduler->suspect);
+}
+
+// Planning.
+
+static void count_step(EngineLoad *totals, size_t tokens) {
+    int size_class = 0;
+    while (size_class < STEP_SIZE_CLASSES - 1 && tokens > (size_t)1 << size_class) size_class++;
+    totals->steps_by_size[size_class]++;
+    totals->step_tokens += tokens;
+}
+
+// Counts the step's work as done.
+static void run_ahead(Scheduler *scheduler, const Shares *step) {
+    int draw_count = 0;
+    for (const Share *share = step->items; share < step->items + step->count; share++) {
+        Sequence *sequence = share->sequence;
+        sequence->holders++;
+        sequence->computed += share->count;
+        sequence->scored += share->scored_count;
+        if (share->draws) {
+            sequence->unknown++;
+            sequence->draw_index = draw_count++;
+        }
+        if (has_states(scheduler)) blocks_settle(&scheduler->pool, &sequence->table);
+        share_blocks(scheduler, sequence);
+    }
+}
+
+// Not in scheduler_mask, which has no lock.
+static void take_back_postponed_draws(Scheduler *scheduler) {
+    if (!scheduler->just_masked) return;
+    scheduler->just_masked = false;
+    const Shares *step = newest_step(scheduler);
+    for (const Share *share = step->items; share < step->items + step->count; share++) {
+        if (!share->postponed) continue;
+        share->sequence->unknown--;
+        share->sequence->computed -= share->sequence->state == SEQUENCE_RUNNING;
+        recurrence_undo(share->sequence);
+    }
+}
+
+bool scheduler_plan(Scheduler *scheduler, Plan *plan, double now) {
+    take_back_postponed_draws(scheduler);
+    if (scheduler->step_count == scheduler->most_steps || scheduler->owes_masks) return false;
+    choose_step(scheduler, now);
+    const Shares *chosen = &scheduler->chosen;
+    if (chosen->count == 0) return false;
+
+    scheduler->step_count++;
+    scheduler->has_rivals = is_pipelined(scheduler) && (int)chosen->count < scheduler->running_count;
+    Shares *step = newest_step(scheduler);
+    for (size_t i = 0; i < chosen->count; i++) {
+        if (chosen->items[i].count == 1) ARRAY_PUSH(step, chosen->items[i]);
+    }
+    for (size_t i = 0; i < chosen->count; i++) {
+        if (chosen->items[i].count > 1) ARRAY_PUSH(step, chosen->items[i]);
+    }
+    plan_write(plan, step, scheduler->limits.block_size, &scheduler->biases);
+    scheduler->owes_masks = plan->masks_follow;
+    mask_table_write(&scheduler->masks, plan->masks_follow ? &(Shares){0} : step, &plan->masks);
+    run_ahead(scheduler, step);
+    count_step(&scheduler->totals, plan->tokens.count);
+    return true;
+}
+
+bool scheduler_mask(Scheduler *scheduler, Masks *masks) {
+    if (!scheduler->owes_masks || (scheduler->step_count > 1 && !is_pipelined(scheduler))) return false;
+    if (!scheduler->has_rivals) mask_table_forgive(newest_step(scheduler));
+    mask_table_write(&scheduler->masks, newest_step(scheduler), masks);
+    scheduler->owes_masks = false;
+    scheduler->just_masked = true;
+    return true;
+}
+
+// Recording its outcome.
+
+static void record_progress(Scheduler *scheduler, const Share *share) {
+    Sequence *sequence = share->sequence;
+    int end = share->first + share->count - share->postponed;
+    if (end <= sequence->reached) return;
+    sequence->reached = end;
+    sequence->strikes = scheduler->failures = 0;
+    if (scheduler->suspect == sequence) scheduler->suspect = NULL;
+}
+
+static void record_prompt_scores(Scheduler *scheduler, const Share *share, const Score *scores) {
+    Sequence *sequence = share->sequence;
+    for (int i = 0; i < share->scored_count && sequence->state != SEQUENCE_FINISHED; i++) {
+        if (isnan(scores[i].logprob)) {
+            finish_bare(scheduler, sequence, FINISH_ERROR, NOT_FINITE);
+            return;
+        }
+        int position = share->first + i + 1;
+        events_add(&scheduler->events, sequence, sequence->tokens.items[position], &scores[i])->in_prompt =
+            true;
+        if (position + 1 == sequence->request.prompt_count + sequence->request.max_tokens)
+            finish_bare(scheduler, sequence, FINISH_LENGTH, NULL);
+    }
+}
+
+static void record_token(Scheduler *scheduler, Sequence *sequence, int32_t token, const Score *score) {
+    if (sequence->state == SEQUENCE_FINISHED) return;
+    if (sequence->dead_end || token == NO_TOKEN || (score && isnan(score->logprob))) {
+        finish_bare(scheduler, sequence, FINISH_ERROR, sequence->dead_end ? sequence->dead_end : NOT_FINITE);
+        return;
+    }
+    ARRAY_PUSH(&sequence->tokens, token);
+    sequence->unknown--;
+    share_blocks(scheduler, sequence);
+    EngineEvent *event = events_add(&scheduler->events, sequence, token, score);
+    if (sequence_stops_at(sequence, token)) {
+        finish(scheduler, sequence, event, FINISH_STOP);
+    } else if ((int)sequence->tokens.count == sequence->request.prompt_count + sequence->request.max_tokens) {
+        finish(scheduler, sequence, event, FINISH_LENGTH);
+    }
+}
+
+static void retire_oldest_step(Scheduler *scheduler) {
+    Shares *step = &scheduler->steps[scheduler->oldest_step];
+    while (step->count > 0) sequence_drop(step->items[--step->count].sequence);
+    scheduler->oldest_step = (scheduler->oldest_step + 1) % scheduler->most_steps;
+    scheduler->step_count--;
+}
+
+void scheduler_record(Scheduler *scheduler, const Outcome *outcome) {
+    INVARIANT(scheduler->step_count > 0);
+    take_back_postponed_draws(scheduler);
+    const Shares *step = &scheduler->steps[scheduler->oldest_step];
+    size_t prompt_scores = 0, draws = 0, draw_scores = 0; // how many of each are used up
+    for (const Share *share = step->items; share < step->items + step->count; share++) {
+        record_progress(scheduler, share);
+        if (share->scored_count > 0) {
+            INVARIANT(prompt_scores + share->scored_count <= outcome->prompt_scores.count);
+            record_prompt_scores(scheduler, share, &outcome->prompt_scores.items[prompt_scores]);
+            prompt_scores += share->scored_count;
+        }
+        if (share->draws) {
+            bool scored = share->sequence->request.top_logprobs >= 0;
+            INVARIANT(draws < outcome->drawn.count && draw_scores + scored <= outcome->drawn_scores.count);
+            const Score *score = scored ? &outcome->drawn_scores.items[draw_scores++] : NULL;
+            int32_t token = outcome->drawn.items[draws++];
+            if (!share->postponed) record_token(scheduler, share->sequence, token, score);
+        }
+    }
+    retire_oldest_step(scheduler);
+}
+
+// Losing the workers.
+
+// Undoes what run_ahead counted for good. The rest goes with the sequences' blocks.
+static void take_back_oldest_step(Scheduler *scheduler) {
+    const Shares *step = &scheduler->steps[scheduler->oldest_step];
+    for (const Share *share = step->items; share < step->items + step->count; share++) {
+        share->sequence->scored -= share->scored_count;
+        share->sequence->unknown -= share->draws && !share->postponed;
+    }
+    retire_oldest_step(scheduler);
+}
+
+static void strike_those_in_flight(const SequenceQueue *queue) {
+    for (Sequence *sequence = TAILQ_FIRST(queue); sequence; sequence = TAILQ_NEXT(sequence, in_queue))
+        sequence->strikes += sequence->holders > 1;
+}
+
+// Strikes from before anybody's progress are forgiven, so that failures by chance, however many, fail nobody.
+static bool fail_suspect_if_guilty(Scheduler *scheduler) {
+    Sequence *suspect = scheduler->suspect;
+    if (!suspect) return false;
+    suspect->strikes = MIN(suspect->strikes, scheduler->failures);
+    if (suspect->strikes < STRIKES_TO_FAIL) return false;
+    finish_bare(scheduler, suspect, FINISH_ERROR,
+                "the workers failed each time that they ran this request; the server's log says how");
+    return true;
+}
+
+bool scheduler_restart(Scheduler *scheduler) {
+    take_back_postponed_draws(scheduler);
+    scheduler->failures++;
+    scheduler->totals.restarts++;
+    strike_those_in_flight(&scheduler->running);
+    strike_those_in_flight(&scheduler->waiting);
+    bool found_cause = fail_suspect_if_guilty(scheduler);
+    Sequence *suspect = scheduler->suspect;
+
+    scheduler->owes_masks = false;
+    while (scheduler->step_count > 0) take_back_oldest_step(scheduler);
+    while (scheduler->running_count > 0) put_back_youngest(scheduler);
+    blocks_close(&scheduler->pool);
+    blocks_open(&scheduler->pool, scheduler->limits.block_size, scheduler->limits.block_count,
+                scheduler->limits.state_count);
+    bias_table_clear(&scheduler->biases);
+    mask_table_clear(&scheduler->masks);
+
+    // It goes first, or the others' progress would keep it from ever being found guilty.
+    if (suspect) INVARIANT(admit(scheduler, suspect, suspect->scheduled_at));
+    scheduler->suspect = suspect;
+    return found_cause;
+}
+
+void scheduler_give_away(Scheduler *scheduler, bool all, SequenceQueue *given) {
+    INVARIANT(scheduler->step_count == 0);
+    while (all && scheduler->running_count > 0) put_back_youngest(scheduler);
+    for (Sequence *sequence = TAILQ_FIRST(&scheduler->waiting), *next; sequence; sequence = next) {
+        next = TAILQ_NEXT(sequence, in_queue);
+        if (!all && sequence->strikes >= STRIKES_TO_ISOLATE) continue;
+        leave_queue(scheduler, sequence);
+        sequence->bias_era = 0;
+        TAILQ_INSERT_TAIL(given, sequence, in_queue);
+    }
+}
+
+// The scheduler's own life.
+
+void scheduler_open(Scheduler *scheduler, const EngineLimits *limits, bool prefix_caching) {
+    INVARIANT(CEIL_DIV(limits->max_model_len, limits->block_size) <= limits->block_count);
+    INVARIANT(limits->state_count == 0 || limits->state_count >= LEAST_STATES);
+    *scheduler = (Scheduler){*limits, prefix_caching, .most_steps = MAX(limits->stages, STEPS_A_RANK)};
+    blocks_open(&scheduler->pool, limits->block_size, limits->block_count, limits->state_count);
+    scheduler->biases = (BiasTable){.room = limits->bias_room, .era = 1};
+    mask_table_open(&scheduler->masks, limits->vocabulary, limits->mask_rows);
+    TAILQ_INIT(&scheduler->running);
+    TAILQ_INIT(&scheduler->waiting);
+}
+
+EngineLoad scheduler_load(const Scheduler *scheduler) {
+    EngineLoad load = scheduler->totals;
+    load.running = scheduler->running_count;
+    load.waiting = scheduler->waiting_count;
+    load.blocks_used = scheduler->pool.block_count - scheduler->pool.free_count;
+    return load;
+}
+
+int scheduler_count_cached(const Scheduler *scheduler, const Sequence *sequence) {
+    if (!scheduler->prefix_caching) return 0;
+    return blocks_count_cached(&scheduler->pool, sequence->salt, sequence->tokens.items,
+                               sequence_skippable(sequence));
+}
+
+void scheduler_fail(Scheduler *scheduler, const char *failure) {
+    scheduler->owes_masks = false;
+    while (scheduler->step_count > 0) retire_oldest_step(scheduler);
+    while (scheduler->running_count + scheduler->waiting_count > 0) {
+        SequenceQueue *queue = scheduler->running_count > 0 ? &scheduler->running : &scheduler->waiting;
+        finish_bare(scheduler, TAILQ_FIRST(queue), FINISH_ERROR, failure);
+    }
+}
+
+void scheduler_close(Scheduler *scheduler) {
+    scheduler_fail(scheduler, "the engine has stopped");
+    events_free(&scheduler->events);
+    for (int i = 0; i < scheduler->most_steps; i++) free(scheduler->steps[i].items);
+    free(scheduler->chosen.items);
+    mask_table_close(&scheduler->masks);
+    blocks_close(&scheduler->pool);
+}

@@ -1,0 +1,27 @@
+// How large steps may be, and how a device's memory is shared between the weights and the KV cache.
+// Pure arithmetic: nothing here touches a device.
+#pragma once
+
+#include "engine/link/options.h"
+
+// One rank's, in bytes.
+typedef struct {
+    const char *device_name;
+    bool is_gpu;
+    int ranks_on_device;
+    size_t available, total; // its share, before it took any
+    size_t weights, workspace;
+    size_t cache_a_token;
+    int longest_sequence; // in tokens, by the model's own word
+    size_t state_bytes;   // of a slot of recurrent state, or 0
+} Budget;
+
+// Where the options hold promised limits, these two keep them or fail.
+
+// Given the vocabulary, sets all limits but the two below.
+void budget_choose_batch(const Budget *budget, const EngineOptions *options, EngineLimits *limits);
+// Sets block_count and max_model_len, or says why the model does not fit. For recurrent state it also sets
+// state_count, and lowers max_num_seqs to what that holds.
+bool budget_choose_cache(const Budget *budget, const EngineOptions *options, EngineLimits *limits,
+                         Error *error);
+void budget_log(const Budget *budget, const EngineOptions *options, const EngineLimits *limits);

@@ -1,0 +1,223 @@
+// Running steps. Everything here only enqueues, so the device goes from one step straight to the next.
+#include "engine/worker/runner_state.h"
+
+#include "base/numbers.h"
+
+_Static_assert((int)STEPS_A_RANK <= (int)DEVICE_MARKS, "each flight has a mark");
+
+static Batch batch_of(const Runner *runner, const Step *step) {
+    return (Batch){
+        .token_count = step->size.tokens,
+        .span_count = step->size.spans,
+        .decode_count = step->size.decodes,
+        .block_size = runner->block_size,
+        .spans = step->spans,
+        .blocks = step->blocks,
+        .tokens = step->tokens,
+        .positions = step->positions,
+        .slots = step->slots,
+        .drawn = runner->results.drawn,
+        .history = runner->history,
+        .biases = runner->biases,
+        .masks = runner->masks,
+        .states = step->states,
+    };
+}
+
+// Draws come in groups of LOGIT_ROWS. This is the size of the one that starts at `first`.
+static int group_size(const Step *step, int first) {
+    return MIN(step->size.draws - first, LOGIT_ROWS);
+}
+
+static void compute_logits(Runner *runner, const Step *step, int first) {
+    Batch batch = batch_of(runner, step);
+    model_logits(runner->model, &batch, step->draw_rows + first, group_size(step, first), runner->logits);
+}
+
+// Leaves the group's logits behind, to be scored.
+static void draw_group(Runner *runner, const Step *step, int first) {
+    Batch batch = batch_of(runner, step);
+    runner->device->ops->sample(runner->device, runner->results.drawn + first, runner->logits,
+                                group_size(step, first), runner->model->config.vocabulary,
+                                step->draws + first, &batch);
+}
+
+// The part of a step that can be recorded: up to the first group's logits or draws. Most need nothing more.
+static void start_step(Runner *runner, const Step *step, bool with_draws) {
+    Batch batch = batch_of(runner, step);
+    model_forward(runner->model, &batch);
+    if (!step->size.draws || !runner->model->is_last) return;
+    compute_logits(runner, step, 0);
+    if (with_draws) draw_group(runner, step, 0);
+}
+
+static bool any_scored(const int32_t *top_counts, int count) {
+    for (int i = 0; i < count; i++) {
+        if (top_counts[i] >= 0) return true;
+    }
+    return false;
+}
+
+static void finish_draws(Runner *runner, const Step *step, const Flight *flight) {
+    Device *device = runner->device;
+    const Results *results = &runner->results;
+    for (int first = 0; first < flight->draw_count; first += LOGIT_ROWS) {
+        int count = MIN(flight->draw_count - first, LOGIT_ROWS);
+        if (first > 0) {
+            compute_logits(runner, step, first);
+            draw_group(runner, step, first);
+        }
+        if (!any_scored(flight->step.draw_top_counts + first, count)) continue;
+        device->ops->score(device, results->drawn_scores + first, runner->logits, count,
+                           runner->model->config.vocabulary, results->drawn + first,
+                           step->draw_top_counts + first);
+        device->ops->copy(device, flight->results.drawn_scores + first, results->drawn_scores + first,
+                          count * sizeof(Score));
+    }
+    if (flight->draw_count) {
+        device->ops->copy(device, flight->results.drawn, results->drawn,
+                          flight->draw_count * sizeof(int32_t));
+    }
+}
+
+static void score_prompts(Runner *runner, const Step *step, const Flight *flight) {
+    Device *device = runner->device;
+    Batch batch = batch_of(runner, step);
+    for (int first = 0; first < flight->scored_count; first += LOGIT_ROWS) {
+        int count = MIN(flight->scored_count - first, LOGIT_ROWS);
+        Score *scores = runner->results.prompt_scores + first;
+        model_logits(runner->model, &batch, step->scored_rows + first, count, runner->logits);
+        device->ops->score(device, scores, runner->logits, count, runner->model->config.vocabulary,
+                           step->scored_targets + first, step->scored_top_counts + first);
+        device->ops->copy(device, flight->results.prompt_scores + first, scores, count * sizeof(Score));
+    }
+}
+
+// Returns the step as the device sees it.
+static Step upload(Runner *runner, Flight *flight, const Plan *plan, StepSize size) {
+    const StepSize *largest = &runner->largest;
+    INVARIANT(size.spans > 0 && size.spans <= largest->spans && size.tokens <= largest->tokens &&
+              size.scored <= size.tokens && size.blocks <= largest->blocks);
+    size.has_states = largest->has_states;
+    flight->step = step_lay_out(flight->buffer, size);
+    step_pack(&flight->step, plan, runner->block_size);
+    runner->device->ops->copy(runner->device, runner->buffer, flight->buffer, flight->step.bytes);
+    return step_lay_out(runner->buffer, size);
+}
+
+static void upload_through(Device *device, void *to, void *staging, const void *from, size_t bytes) {
+    if (bytes) device->ops->copy(device, to, memcpy(staging, from, bytes), bytes);
+}
+
+static void upload_biases(Runner *runner, const Flight *flight, const Plan *plan) {
+    INVARIANT(plan->first_bias + plan->biases.count <= (size_t)runner->bias_room);
+    upload_through(runner->device, runner->biases + plan->first_bias, flight->new_biases, plan->biases.items,
+                   plan->biases.count * sizeof(TokenBias));
+}
+
+static void upload_masks(Runner *runner, const Flight *flight, const Masks *masks) {
+    size_t words = mask_words(runner->model->config.vocabulary), rows = masks->words.count / words;
+    INVARIANT(rows <= (size_t)flight->draw_count && masks->first_row + rows <= (size_t)runner->mask_rows);
+    upload_through(runner->device, runner->masks + masks->first_row * words, flight->new_masks,
+                   masks->words.items, masks->words.count * sizeof(uint32_t));
+}
+
+static StepSize padded_size(int size, size_t blocks) {
+    return (StepSize){.tokens = size, .spans = size, .draws = size, .decodes = size, .blocks = blocks};
+}
+
+static Recording *record_start(Runner *runner, const Step *step, bool with_draws) {
+    runner->device->ops->begin_recording(runner->device);
+    start_step(runner, step, with_draws);
+    return runner->device->ops->end_recording(runner->device);
+}
+
+void runner_record(Runner *runner, int size) {
+    Step step = upload(runner, &runner->flights[0], &(Plan){0}, padded_size(size, 0));
+    // What a back end does on first meeting a shape, such as loading a kernel, cannot be recorded.
+    start_step(runner, &step, true);
+    wait_for_device(runner->device);
+    Replay replay = {.size = size};
+    replay.with_draws = record_start(runner, &step, true);
+    replay.up_to_logits = runner->model->is_last ? record_start(runner, &step, false) : NULL;
+    ARRAY_PUSH(&runner->replays, replay);
+}
+
+static const Replay *find_replay(const Runner *runner, StepSize size) {
+    if (size.decodes < size.spans || size.draws < size.spans || size.scored) return NULL;
+    for (size_t i = 0; i < runner->replays.count; i++) {
+        if (runner->replays.items[i].size >= size.spans) return &runner->replays.items[i];
+    }
+    return NULL;
+}
+
+static void finish_step(Runner *runner, const Step *step, const Flight *flight) {
+    finish_draws(runner, step, flight);
+    score_prompts(runner, step, flight);
+    runner->device->ops->mark(runner->device, (int)(runner->submitted++ % STEPS_A_RANK));
+}
+
+void runner_submit(Runner *runner, const Plan *plan) {
+    INVARIANT(runner->submitted - runner->collected < STEPS_A_RANK && !runner->awaits_masks);
+    Device *device = runner->device;
+    Flight *flight = &runner->flights[runner->submitted % STEPS_A_RANK];
+    StepSize size = step_size(plan);
+    bool draws = runner->model->is_last;
+    flight->draw_count = draws ? size.draws : 0;
+    flight->scored_count = draws ? size.scored : 0;
+    runner->awaits_masks = draws && plan->masks_follow;
+
+    const Replay *replay = find_replay(runner, size);
+    if (draws) {
+        upload_biases(runner, flight, plan);
+        upload_masks(runner, flight, &plan->masks);
+    }
+    Step step = upload(runner, flight, plan, replay ? padded_size(replay->size, size.blocks) : size);
+    if (replay) {
+        device->ops->replay(device, runner->awaits_masks ? replay->up_to_logits : replay->with_draws);
+    } else {
+        start_step(runner, &step, !runner->awaits_masks);
+    }
+    if (!runner->awaits_masks) finish_step(runner, &step, flight);
+}
+
+void runner_submit_masks(Runner *runner, const Masks *masks) {
+    if (!runner->model->is_last) return;
+    Flight *flight = &runner->flights[runner->submitted % STEPS_A_RANK];
+    INVARIANT(runner->awaits_masks && flight->draw_count > 0);
+    runner->awaits_masks = false;
+    Step step = step_lay_out(runner->buffer, flight->step.size);
+    upload_masks(runner, flight, masks);
+    // The step's first copy may still be reading these draws, but nothing uses them before the second.
+    step_set_masks(&flight->step, masks);
+    runner->device->ops->copy(runner->device, step.draws, flight->step.draws,
+                              flight->draw_count * sizeof(Draw));
+    draw_group(runner, &step, 0);
+    finish_step(runner, &step, flight);
+}
+
+void runner_check_peers(const Runner *runner) {
+    if (!runner->peers.comm || !comm_has_stalled(runner->peers.comm)) return;
+    transport_die(EXIT_STALLED,
+                  "a rank gave up waiting for another's data: look for Xid errors in `dmesg`, and "
+                  "check the links with `lockstep doctor`");
+}
+
+bool runner_collect(Runner *runner, Outcome *outcome) {
+    int number = (int)(runner->collected % STEPS_A_RANK);
+    if (runner->collected == runner->submitted || !runner->device->ops->reached(runner->device, number))
+        return false;
+    runner_check_peers(runner);
+    runner->collected++;
+    const Flight *flight = &runner->flights[number];
+    outcome->drawn.count = outcome->drawn_scores.count = outcome->prompt_scores.count = 0;
+    for (int i = 0; i < flight->draw_count; i++) {
+        ARRAY_PUSH(&outcome->drawn, flight->results.drawn[i]);
+        if (flight->step.draw_top_counts[i] >= 0)
+            ARRAY_PUSH(&outcome->drawn_scores, flight->results.drawn_scores[i]);
+    }
+    for (int i = 0; i < flight->scored_count; i++) {
+        ARRAY_PUSH(&outcome->prompt_scores, flight->results.prompt_scores[i]);
+    }
+    return true;
+}

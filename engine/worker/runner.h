@@ -1,0 +1,38 @@
+// Runs plans on one device: it owns one rank's weights and cache, and knows nothing of requests.
+#pragma once
+
+#include "comm/comm.h"
+#include "comm/handoff.h"
+#include "engine/link/options.h"
+#include "engine/link/plan.h"
+
+// Logits are large, so they are computed this many rows at a time.
+enum { LOGIT_ROWS = 256 };
+
+typedef struct Runner Runner;
+
+// A rank's ties to the others.
+typedef struct {
+    Meeting meeting;         // of all its engine's ranks
+    Comm *comm;              // as in Model
+    Handoff *handoff;        // likewise
+    int ranks_on_device;     // of its engine, that divide its memory; itself included
+    int all_ranks_on_device; // of any engine
+} Peers;
+
+// Takes over the device, even if it fails. Loads this rank's shard and takes all memory. All ranks call it
+// together, and get the same limits.
+Runner *runner_open(Device *device, const Peers *peers, const EngineOptions *options, EngineLimits *limits,
+                    Error *error);
+void runner_close(Runner *runner);
+// Logs the budget that runner_open would, or fails as it would, from config.json alone and with no device.
+// `memory` is the device's; 0 stands for that of this machine's CPU.
+bool runner_dry_run(const EngineOptions *options, size_t memory, Error *error);
+
+// Copies the plan and enqueues its step. Fewer than STEPS_A_RANK may be uncollected.
+void runner_submit(Runner *runner, const Plan *plan);
+// Where the last plan's masks were to follow, its step is enqueued only up to the logits. This adds the rest.
+void runner_submit_masks(Runner *runner, const Masks *masks);
+// If the oldest uncollected step is done, overwrites `outcome` with its results, which are empty on all
+// stages but the last. Never waits.
+bool runner_collect(Runner *runner, Outcome *outcome);

@@ -1,0 +1,290 @@
+// Starting a runner: check the model, share out the memory, load the weights, warm up and record.
+// Whatever can be refused is refused before the weights are read.
+#include "base/log.h"
+#include "base/numbers.h"
+#include "engine/link/messages.h"
+#include "engine/worker/budget.h"
+#include "engine/worker/runner_state.h"
+#include "kernels/cpu/machine.h"
+#include "kernels/paper/paper.h"
+#include "models/architecture.h"
+
+static Results claim_results(Claim *claim, void *(*take)(Claim *, size_t, size_t), const StepSize *largest) {
+    return (Results){
+        .drawn = take(claim, largest->draws, sizeof(int32_t)),
+        .drawn_scores = take(claim, largest->draws, sizeof(Score)),
+        .prompt_scores = take(claim, largest->scored, sizeof(Score)),
+    };
+}
+
+static void claim_biases_and_masks(Runner *runner, Claim *claim, const EngineLimits *limits) {
+    size_t mask_bytes = mask_words(limits->vocabulary) * sizeof(uint32_t);
+    runner->bias_room = limits->bias_room;
+    runner->mask_rows = limits->mask_rows;
+    runner->biases = claim_memory(claim, limits->bias_room, sizeof(TokenBias));
+    runner->masks = claim_memory(claim, limits->mask_rows, mask_bytes);
+    for (int i = 0; i < STEPS_A_RANK; i++) {
+        runner->flights[i].new_biases = claim_staging(claim, limits->bias_room, sizeof(TokenBias));
+        runner->flights[i].new_masks = claim_staging(claim, runner->largest.draws, mask_bytes);
+    }
+}
+
+// This rank's share of its device, or the least share that any rank has. No rank allocates meanwhile.
+static void measure_memory(const Runner *runner, size_t *available, size_t *total) {
+    const Peers *peers = &runner->peers;
+    meeting_barrier(&peers->meeting);
+    runner->device->ops->memory(runner->device, available, total);
+    *available = meeting_least(&peers->meeting, *available / peers->ranks_on_device);
+    *total = meeting_least(&peers->meeting, *total / peers->all_ranks_on_device);
+}
+
+// Takes the memory whose size follows from the largest step, and notes it in the budget.
+static bool claim_workspace(Runner *runner, const EngineLimits *limits, Budget *budget, Error *error) {
+    Device *device = runner->device;
+    int tokens = limits->max_num_batched_tokens, spans = MIN(limits->max_num_seqs, tokens);
+    runner->largest = (StepSize){.tokens = tokens, .spans = spans, .draws = spans, .scored = tokens};
+    WorkLimits work = {.tokens = tokens, .spans = spans, .logit_rows = MIN(tokens, LOGIT_ROWS)};
+    Claim claim = {.device = device};
+    model_claim_activations(runner->model, &claim, &work);
+    runner->logits = claim_memory(&claim, (size_t)work.logit_rows * work.vocabulary, sizeof(float));
+    runner->results = claim_results(&claim, claim_memory, &runner->largest);
+    claim_biases_and_masks(runner, &claim, limits);
+    if (claim.failed || claim.bytes > budget->available) {
+        return error_set(
+            error,
+            "steps of %d tokens need %.2f GiB, but %s has %.2f GiB free: lower --max-num-batched-tokens",
+            tokens, (double)claim.bytes / GIB, device->name, (double)budget->available / GIB);
+    }
+
+    size_t before, after, total;
+    measure_memory(runner, &before, &total);
+    if (!device->ops->reserve(device, &work, error)) return false;
+    measure_memory(runner, &after, &total);
+    budget->workspace =
+        meeting_most(&runner->peers.meeting, claim.bytes + (before > after ? before - after : 0));
+    return true;
+}
+
+// Takes the memory whose size follows from the number of blocks and the longest sequence.
+static bool claim_cache(Runner *runner, const EngineLimits *limits, Error *error) {
+    Claim claim = {.device = runner->device};
+    size_t tokens = (size_t)limits->block_count * limits->block_size;
+    model_claim_cache(runner->model, &claim, tokens);
+    model_claim_states(runner->model, &claim, limits->state_count);
+    runner->largest.has_states = limits->state_count > 0;
+    runner->history = claim_memory(&claim, tokens, sizeof(int32_t));
+
+    runner->block_size = limits->block_size;
+    runner->largest.blocks =
+        (size_t)runner->largest.spans * CEIL_DIV(limits->max_model_len, limits->block_size);
+    size_t step_bytes = step_lay_out(NULL, runner->largest).bytes;
+    runner->buffer = claim_memory(&claim, 1, step_bytes);
+    for (int i = 0; i < STEPS_A_RANK; i++) {
+        runner->flights[i].buffer = claim_staging(&claim, 1, step_bytes);
+        runner->flights[i].results = claim_results(&claim, claim_staging, &runner->largest);
+    }
+    return !claim.failed ||
+           error_set(error,
+                     "%s has no room for a KV cache of %.2f GiB: lower --gpu-memory-utilization or "
+                     "--num-gpu-blocks-override",
+                     runner->device->name, (double)claim.bytes / GIB);
+}
+
+// `rank` counts through the engine's stages.
+static Model *open_model(const EngineOptions *options, int rank, Error *error) {
+    int size = options->layout.tensor_size;
+    Place place = {rank % size, size, options->expert_parallel, rank / size, options->layout.stages};
+    Model *model = model_open(options->model_folder, options->hf_overrides, place, error);
+    if (model) model_use_fp8(model, options->fp8_weights, options->fp8_cache);
+    return model;
+}
+
+// Raises the budget to what this shard needs.
+static void count_shard(Budget *budget, const Model *model) {
+    budget->weights = MAX(budget->weights, weights_bytes(&model->weights));
+    budget->cache_a_token = MAX(budget->cache_a_token, model_cache_bytes_a_token(model) + sizeof(int32_t));
+    budget->state_bytes = MAX(budget->state_bytes, model_state_bytes(model));
+}
+
+// Every rank budgets for the most that any needs, and so comes to the same limits. The budget starts as zero,
+// or has counted other shards.
+static bool make_budget(Runner *runner, const EngineOptions *options, Budget *budget, EngineLimits *limits,
+                        Error *error) {
+    const Device *device = runner->device;
+    const Meeting *meeting = &runner->peers.meeting;
+    count_shard(budget, runner->model);
+    budget->weights = meeting_most(meeting, budget->weights);
+    budget->cache_a_token = meeting_most(meeting, budget->cache_a_token);
+    budget->state_bytes = meeting_most(meeting, budget->state_bytes);
+    budget->device_name = device->name;
+    budget->is_gpu = device->is_gpu;
+    budget->ranks_on_device = runner->peers.all_ranks_on_device;
+    budget->longest_sequence = runner->model->config.rope.max_length;
+    measure_memory(runner, &budget->available, &budget->total);
+    budget->available = MIN(budget->available, budget->total); // other engines may be yet to take theirs
+    const Routing *routing = &runner->model->config.experts.routing;
+    *limits = (EngineLimits){runner->model->config.vocabulary,
+                             .sparsity = routing->count / MAX(routing->chosen, 1)};
+    budget_choose_batch(budget, options, limits);
+    return claim_workspace(runner, limits, budget, error) &&
+           budget_choose_cache(budget, options, limits, error);
+}
+
+// Counts each stage's first rank, which holds the most, and stands for the last of them with no peers to wait
+// for. The caller closes its model, if any.
+static Runner runner_on_paper(PaperDevice *paper, const EngineOptions *options, Budget *budget,
+                              Error *error) {
+    int sharing = paper->device.is_gpu ? 1 : ranks_in_all(options->layout);
+    Runner runner = {&paper->device, .peers = {{.rank_count = 1}, .ranks_on_device = sharing, sharing}};
+    *budget = (Budget){0};
+    for (int rank = 0; rank < ranks_of_engine(options->layout); rank += options->layout.tensor_size) {
+        model_close(runner.model);
+        runner.model = open_model(options, rank, error);
+        if (!runner.model) break;
+        count_shard(budget, runner.model);
+    }
+    return runner;
+}
+
+// Ends the complaint about a budget with the fewest GPUs of its kind that would do. Returns false.
+static bool suggest_ranks(const Budget *refused, EngineOptions options, Error *error) {
+    if (!refused->is_gpu || options.promised.block_count) return false;
+    int *size = &options.layout.tensor_size;
+    for (int given = *size; ranks_of_engine(options.layout) <= MAX_GPUS; ++*size) {
+        PaperDevice paper = paper_device(refused->device_name, true, refused->available, refused->total);
+        Error ignored;
+        Budget budget;
+        EngineLimits limits;
+        Runner runner = runner_on_paper(&paper, &options, &budget, &ignored);
+        bool fits = runner.model && make_budget(&runner, &options, &budget, &limits, &ignored);
+        model_close(runner.model);
+        if (fits && *size == given) return false; // so the trouble is not one of room
+        if (fits) return error_set(error, "%s; it would fit with -tp %d", error->message, *size);
+    }
+    return refused->weights > refused->available &&
+           error_set(error, "%s; no -tp would do on such GPUs, but a larger -pp may", error->message);
+}
+
+static bool settle_budget(Runner *runner, const EngineOptions *options, Budget *budget, EngineLimits *limits,
+                          Error *error) {
+    if (!make_budget(runner, options, budget, limits, error)) return suggest_ranks(budget, *options, error);
+    if (runner->peers.meeting.rank == 0) budget_log(budget, options, limits);
+    return true;
+}
+
+bool runner_dry_run(const EngineOptions *options, size_t memory, Error *error) {
+    bool is_gpu = options->device.kind != DEVICE_CPU;
+    size_t total = memory, available = memory - (is_gpu ? MIN(memory, CUDA_CONTEXT_BYTES) : 0);
+    if (!memory) machine_memory(&available, &total);
+    PaperDevice paper = paper_device(is_gpu ? "the GPU" : "the CPU", is_gpu, available, total);
+    Budget budget;
+    Runner runner = runner_on_paper(&paper, options, &budget, error);
+    Error lack;
+    if (is_gpu && runner.model && !model_check_device(runner.model, runner.device, &lack))
+        log_warning("%s", lack.message);
+    EngineLimits limits;
+    bool fits = runner.model && settle_budget(&runner, options, &budget, &limits, error);
+    model_close(runner.model);
+    return fits;
+}
+
+// The device is checked only now, because a checkpoint's tensors have the last word on their format.
+static bool take_memory(Runner *runner, const EngineOptions *options, EngineLimits *limits, Error *error) {
+    return model_check_device(runner->model, runner->device, error) &&
+           settle_budget(runner, options, &(Budget){0}, limits, error) && claim_cache(runner, limits, error);
+}
+
+static bool load(Runner *runner, const EngineOptions *options, EngineLimits *limits, Error *error) {
+    Weights *weights = &runner->model->weights;
+    if (options->dummy_weights) {
+        return take_memory(runner, options, limits, error) &&
+               weights_randomize(weights, runner->device, options->seed, error);
+    }
+    Checkpoint checkpoint;
+    bool ok = checkpoint_open(&checkpoint, options->model_folder, error) &&
+              weights_find(weights, &checkpoint, error) && take_memory(runner, options, limits, error) &&
+              weights_load(weights, runner->device, error);
+    checkpoint_close(&checkpoint);
+    return ok;
+}
+
+// One prompt, in the first blocks.
+static void prefill_once(Runner *runner, const EngineLimits *limits, int length) {
+    Sampling sampling = {.temperature = 1, .top_p = 0.9F, .repetition_penalty = 1};
+    Plan plan = {0};
+    ARRAY_PUSH(&plan.entries,
+               (PlanEntry){.token_count = length, .length = length, .draws = true, .sampling = sampling});
+    for (int i = 0; i < length; i++) ARRAY_PUSH(&plan.tokens, 0);
+    for (int i = 0; i < CEIL_DIV(length, limits->block_size); i++) ARRAY_PUSH(&plan.blocks, i);
+    runner_submit(runner, &plan);
+    wait_for_device(runner->device);
+    runner->collected = runner->submitted; // nobody wants its outcome
+    plan_free(&plan);
+}
+
+// The GPU stands still while a kernel is loaded, and cuBLASLt has others for every few rows. So that requests
+// seldom wait for that, one layer takes prompts of many lengths.
+static void warm_up(Runner *runner, const EngineLimits *limits) {
+    enum { LONGEST = 8192, SHORTEST = 256 };
+    int *layer_count = &runner->model->shard.layers.count, all_layers = *layer_count;
+    *layer_count = 1;
+    int length = MIN(LONGEST, MIN(limits->max_model_len, limits->max_num_batched_tokens));
+    do {
+        prefill_once(runner, limits, length);
+        length -= length / 16;
+    } while (length >= SHORTEST);
+    *layer_count = all_layers;
+}
+
+// 1, 2, 4, 8, 16, 24, 32, 40, and on with four sizes to each doubling.
+static int next_recorded_size(int size) {
+    int step = MIN(size, 8);
+    while (step * 8 <= size) step *= 2;
+    return size + step;
+}
+
+static void record_decoding(Runner *runner) {
+    int largest = runner->largest.spans;
+    for (int size = 1; size < largest; size = next_recorded_size(size)) runner_record(runner, size);
+    runner_record(runner, largest);
+}
+
+static void log_start(const Runner *runner, const EngineOptions *options, double start, double loaded) {
+    log_info("loaded %s%s in %.2f s", runner->model->config.architecture->name,
+             options->dummy_weights ? " with random weights" : "", loaded - start);
+    if (runner->replays.count) {
+        log_info("recorded %zu sizes of decoding step in %.2f s", runner->replays.count,
+                 clock_seconds() - loaded);
+    }
+}
+
+Runner *runner_open(Device *device, const Peers *peers, const EngineOptions *options, EngineLimits *limits,
+                    Error *error) {
+    const Meeting *meeting = &peers->meeting;
+    double start = clock_seconds();
+    Runner *runner = NEW(Runner, 1);
+    runner->device = device;
+    runner->peers = *peers;
+    runner->model = open_model(options, meeting->rank, error);
+    if (!runner->model || !load(runner, options, limits, error)) {
+        runner_close(runner);
+        return NULL;
+    }
+    runner->model->comm = peers->comm;
+    runner->model->handoff = peers->handoff;
+    meeting_barrier(meeting); // so that no kernel spins while a peer loads
+    double loaded = clock_seconds();
+    if (device->is_gpu) warm_up(runner, limits);
+    if (device->ops->replay && !options->enforce_eager) record_decoding(runner);
+    runner_check_peers(runner);
+    if (meeting->rank == 0) log_start(runner, options, start, loaded);
+    return runner;
+}
+
+void runner_close(Runner *runner) {
+    if (!runner) return;
+    runner->device->ops->close(runner->device);
+    model_close(runner->model);
+    free(runner->replays.items);
+    free(runner);
+}

@@ -1,0 +1,56 @@
+// What a runner holds. runner_open.c sets it up, and runner.c runs steps with it.
+#pragma once
+
+#include "engine/worker/runner.h"
+#include "engine/worker/step.h"
+#include "models/model.h"
+
+// What steps give back: on the device, and in each flight's staging memory.
+typedef struct {
+    int32_t *drawn;
+    Score *drawn_scores; // one for each draw, whether it is scored or not
+    Score *prompt_scores;
+} Results;
+
+// A step that was submitted and not yet collected. Its index is the number of its mark.
+typedef struct {
+    void *buffer; // staging memory, which `step` points into
+    Step step;
+    int draw_count, scored_count; // that this stage computes, without padding
+    Results results;
+    TokenBias *new_biases; // staging memory, on the way to the device's tables
+    uint32_t *new_masks;
+} Flight;
+
+// Replays a step of up to `size` sequences, each of which computes one token and draws one.
+typedef struct {
+    int size;
+    Recording *with_draws, *up_to_logits;
+} Replay;
+
+struct Runner {
+    Device *device;
+    Peers peers;
+    Model *model;
+    int block_size;
+    StepSize largest;
+    int bias_room, mask_rows;
+
+    // On the device.
+    void *buffer; // the running step
+    int32_t *history;
+    float *logits;
+    TokenBias *biases; // [bias_room]
+    uint32_t *masks;   // [mask_rows, mask_words]
+    Results results;
+
+    ARRAY(Replay) replays; // by ascending size
+    Flight flights[STEPS_A_RANK];
+    uint64_t submitted, collected; // a step counts as submitted once it has its masks
+    bool awaits_masks;
+};
+
+// Adds a replay that is larger than those before it. No step may be in flight.
+void runner_record(Runner *runner, int size);
+// Ends the process if finished work gave up on a peer, since its results are then worthless.
+void runner_check_peers(const Runner *runner);

@@ -1,0 +1,38 @@
+#include "kernels/scratch/scratch.h"
+
+#include "base/carver.h"
+
+static size_t most_work_bytes(const WorkLimits *limits) {
+    size_t tokens = limits->tokens, product = tokens * limits->width * sizeof(Bf16);
+    size_t experts =
+        experts_work_lay_out(NULL, limits->routing.count ? tokens : 0, limits->stream_width, &limits->routing)
+            .bytes;
+    size_t delta_net = delta_work_lay_out(NULL, tokens, &limits->delta_net).bytes;
+    size_t latent = limits->latent_rank ? latent_work_lay_out(NULL, limits).bytes : 0;
+    return MAX(MAX(product, experts), MAX(delta_net, latent));
+}
+
+static size_t fp8_work_bytes(const WorkLimits *limits) {
+    size_t widened = limits->tokens > MOST_FP8_ROWS ? limits->stream_width * sizeof(Bf16) : 0;
+    return limits->has_fp8_weights * MAX(widened, (size_t)limits->tokens) * limits->width;
+}
+
+Scratch scratch_lay_out(void *memory, const WorkLimits *limits, int multiprocessors) {
+    Scratch scratch = {.fp8_work_bytes = fp8_work_bytes(limits), .work_bytes = most_work_bytes(limits)};
+    Carver carver = {memory, &scratch.bytes};
+    size_t logits = (size_t)limits->logit_rows * ROUND_UP(limits->vocabulary, 4);
+    scratch.cublas = carve(carver, CUBLAS_BYTES, 1);
+    scratch.squares = carve(carver, (size_t)FEW_ROWS * MAX_SQUARE_PARTS, sizeof(float));
+    scratch.tasks_taken = carve(carver, 2, sizeof(unsigned));
+    scratch.pieces_taken = carve(carver, 1, sizeof(unsigned));
+    scratch.mail = carve(carver, multiprocessors, MAIL_BYTES);
+    scratch.changed_logits = carve(carver, logits, sizeof(float));
+    scratch.tallies = carve(carver, logits, sizeof(unsigned));
+    scratch.expert_counts = carve(carver, MAX_EXPERTS + 1, sizeof(int32_t));
+    scratch.fp8_sums = carve(carver, limits->has_fp8_weights, FP8_SUMS_BYTES);
+    scratch.input_scales =
+        carve(carver, (size_t)limits->tokens * (limits->routing.chosen + 1), sizeof(float));
+    scratch.fp8_work = carve(carver, scratch.fp8_work_bytes, 1);
+    scratch.work = carve(carver, scratch.work_bytes, 1);
+    return scratch;
+}

@@ -1,0 +1,193 @@
+// Which files a model needs, and whether the hub or the cache supplies them.
+#include "models/hub/hub.h"
+
+#include "base/file.h"
+#include "base/json.h"
+#include "base/log.h"
+#include "base/map.h"
+#include "base/numbers.h"
+#include "models/hub/cache.h"
+#include "models/hub/client.h"
+#include "models/hub/transfer.h"
+
+enum { FIRST_CONTACT_ATTEMPTS = 3, MOST_SHARDS = 10000 };
+
+static const struct {
+    const char *name;
+    HubFiles group;
+    bool required;
+} SMALL_FILES[] = {
+    {"config.json", HUB_CONFIG, true},
+    {"generation_config.json", HUB_CONFIG, false},
+    {"tokenizer.json", HUB_TOKENIZER, true},
+    {"tokenizer_config.json", HUB_TOKENIZER, false},
+    {"special_tokens_map.json", HUB_TOKENIZER, false},
+    {"chat_template.jinja", HUB_TOKENIZER, false},
+    {"additional_chat_templates/tool_use.jinja", HUB_TOKENIZER, false},
+};
+
+// One commit of a repository, being completed.
+typedef struct {
+    const HubRepo *repo;
+    Arena *arena;
+    const char *commit;
+    bool cache_only;
+    Error *error;
+} Snapshot;
+
+static bool check_required(const Snapshot *snapshot, const HubFile *files, size_t count) {
+    for (const HubFile *file = files; file < files + count; file++) {
+        if (!file->required) continue;
+        if (file->state == HUB_FILE_ABSENT) return error_set(snapshot->error, "it has no %s", file->name);
+        if (file->state == HUB_FILE_UNKNOWN) {
+            return error_set(snapshot->error, "%s is not in %s", file->name, snapshot->repo->cache);
+        }
+    }
+    return true;
+}
+
+// The files enter the snapshot only once all have arrived. Otherwise a later run without the hub would
+// take an optional file that had not arrived for one that does not exist.
+static bool fetch(const Snapshot *snapshot, HubFile *files, size_t count) {
+    const HubRepo *repo = snapshot->repo;
+    Arena *arena = snapshot->arena;
+    const char *commit = snapshot->commit;
+    for (size_t i = 0; i < count; i++) hub_cache_find(repo, arena, commit, &files[i]);
+    if (snapshot->cache_only) return check_required(snapshot, files, count);
+
+    if (!hub_look_up(repo, commit, files, count, snapshot->error) ||
+        !check_required(snapshot, files, count) ||
+        !hub_download(repo, arena, files, count, snapshot->error)) {
+        return false;
+    }
+    for (HubFile *file = files; file < files + count; file++) {
+        // A 404 that names no commit may be a mirror's passing trouble, so it is asked again next time.
+        if (file->state == HUB_FILE_ABSENT && file->commit[0])
+            hub_cache_note_absent(repo, arena, commit, file);
+        if (file->state != HUB_FILE_REMOTE) continue;
+        if (!hub_cache_link(repo, arena, commit, file, snapshot->error)) return false;
+        file->state = HUB_FILE_CACHED;
+    }
+    return true;
+}
+
+static bool fetch_small_files(const Snapshot *snapshot, unsigned groups) {
+    HubFile files[COUNT_OF(SMALL_FILES) + 1];
+    size_t count = 0;
+    for (size_t i = 0; i < COUNT_OF(SMALL_FILES); i++) {
+        if (!(groups & SMALL_FILES[i].group)) continue;
+        files[count++] = (HubFile){.name = SMALL_FILES[i].name, .required = SMALL_FILES[i].required};
+    }
+    const char *template = snapshot->repo->template;
+    if (groups & HUB_TOKENIZER && template && strcmp(template, "tool_use") != 0) {
+        files[count++] =
+            (HubFile){.name = str_format(snapshot->arena, "additional_chat_templates/%s.jinja", template)};
+    }
+    return fetch(snapshot, files, count);
+}
+
+static bool fetch_shards(const Snapshot *snapshot, const char *index_path) {
+    Arena index_arena = {0}; // a large model's index is megabytes
+    const Json *index = json_parse_file(&index_arena, index_path, snapshot->error);
+    const Json *weight_map = json_get(index, "weight_map");
+    bool ok =
+        index && (json_count(weight_map) || error_set(snapshot->error, "%s has no weight_map", index_path));
+    ARRAY(HubFile) shards = {0};
+    Map seen = {0};
+    for (size_t i = 0; ok && i < json_count(weight_map); i++) {
+        Str name = json_string(&weight_map->items[i]);
+        if (!hub_is_plain_name(name) || !str_ends_with(name, STR(".safetensors"))) {
+            ok = error_set(snapshot->error,
+                           "its index names '%.*s', which is not a .safetensors file beside it",
+                           STR_ARGS(name));
+        } else if (map_get(&seen, name) == MAP_ABSENT) {
+            *map_entry(&seen, name) = 0;
+            ARRAY_PUSH(&shards, (HubFile){.name = name.data, .required = true});
+            ok = shards.count <= MOST_SHARDS ||
+                 error_set(snapshot->error, "its index names more than the limit of %d files", MOST_SHARDS);
+        }
+    }
+    ok = ok && fetch(snapshot, shards.items, shards.count);
+    map_free(&seen);
+    free(shards.items);
+    arena_free(&index_arena);
+    return ok;
+}
+
+static bool fetch_weights(const Snapshot *snapshot, const char *folder) {
+    HubFile single = {.name = "model.safetensors"}, index = {.name = "model.safetensors.index.json"};
+    if (!fetch(snapshot, &single, 1)) return false;
+    if (single.state == HUB_FILE_CACHED) return true;
+    if (!fetch(snapshot, &index, 1)) return false;
+    if (index.state == HUB_FILE_CACHED) {
+        return fetch_shards(snapshot, str_format(snapshot->arena, "%s/%s", folder, index.name));
+    }
+    if (snapshot->cache_only)
+        return error_set(snapshot->error, "its weights are not in %s", snapshot->repo->cache);
+    return error_set(snapshot->error, "it has neither %s nor %s; only safetensors weights are read",
+                     single.name, index.name);
+}
+
+// The snapshot's folder, or NULL.
+static const char *complete(const Snapshot *snapshot, unsigned files) {
+    const char *folder = hub_cache_snapshot(snapshot->repo, snapshot->arena, snapshot->commit);
+    bool ok =
+        fetch_small_files(snapshot, files) && (!(files & HUB_WEIGHTS) || fetch_weights(snapshot, folder));
+    return ok ? folder : NULL;
+}
+
+static const char *resolve_from_cache(const HubRepo *repo, Arena *arena, unsigned files, Error *error) {
+    const char *commit = hub_cache_commit(repo, arena);
+    if (!commit) {
+        error_set(error, "there is no such folder, and revision '%s' is not in %s", repo->revision,
+                  repo->cache);
+        return NULL;
+    }
+    return complete(&(Snapshot){repo, arena, commit, .cache_only = true, .error = error}, files);
+}
+
+// The answer about any one file tells the revision's commit, and all others are then asked for by that.
+static const char *ask_for_commit(const HubRepo *repo, Arena *arena, unsigned files, int attempts,
+                                  Error *error) {
+    if (hub_is_commit(str_from(repo->revision))) return repo->revision;
+    HubFile file = {.name = files == HUB_TOKENIZER ? "tokenizer.json" : "config.json"};
+    HubClient client = hub_client_open(repo);
+    bool ok = hub_client_look_up(&client, repo->revision, &file, attempts);
+    if (!ok) *error = client.error;
+    hub_client_close(&client);
+    return ok ? str_copy(arena, str_from(file.commit)).data : NULL;
+}
+
+// The revision moves to the new commit last, so that an update that fails leaves the old one in use.
+static const char *resolve_from_hub(const HubRepo *repo, Arena *arena, unsigned files, int attempts,
+                                    Error *error) {
+    curl_global_init(CURL_GLOBAL_DEFAULT);
+    const char *commit = ask_for_commit(repo, arena, files, attempts, error);
+    const char *folder = commit ? complete(&(Snapshot){repo, arena, commit, .error = error}, files) : NULL;
+    if (folder) hub_cache_note_commit(repo, arena, commit);
+    curl_global_cleanup();
+    return folder;
+}
+
+const char *hub_resolve(Arena *arena, const char *model, const char *revision, unsigned files,
+                        const char *template, Error *error) {
+    if (file_is_folder(model)) return str_copy(arena, str_from(model)).data;
+    if (file_exists(model)) {
+        error_set(error, "%s is a file; give the folder that holds config.json", model);
+        return NULL;
+    }
+    HubRepo repo;
+    if (!hub_repo_init(&repo, arena, model, revision, error)) return NULL;
+    if (template && !file_exists(template) && hub_is_template_name(template)) repo.template = template;
+
+    const char *cached = resolve_from_cache(&repo, arena, files, error);
+    if (repo.offline) {
+        if (!cached) error_set(error, "%s: %s; unset HF_HUB_OFFLINE to download it", model, error->message);
+        return cached;
+    }
+    const char *folder = resolve_from_hub(&repo, arena, files, cached ? 1 : FIRST_CONTACT_ATTEMPTS, error);
+    if (folder) return folder;
+    error_prefix(error, "%s", model);
+    if (cached) log_warning("%s; using the copy in the cache", error->message);
+    return cached;
+}

@@ -1,0 +1,106 @@
+// The rules that span `lockstep serve`'s flags, and the variables that go with them.
+#include "server/options/serve_options.h"
+
+#include <strings.h>
+
+#include "base/environment.h"
+#include "base/log.h"
+#include "base/numbers.h"
+
+#define NO_SEED UINT64_MAX
+
+static FlagList list_of_one(Arena *arena, const char *item) {
+    FlagList list = {ARENA_NEW(arena, const char *, 1), 1};
+    list.items[0] = item;
+    return list;
+}
+
+// vLLM takes the origins as one JSON list.
+static bool unpack_origins(Arena *arena, FlagList *origins, Error *error) {
+    if (origins->count != 1 || origins->items[0][0] != '[') return true;
+    const Json *list = json_parse(arena, str_from(origins->items[0]), error);
+    if (!list) return error_prefix(error, "--allowed-origins");
+    *origins = (FlagList){ARENA_NEW(arena, const char *, list->count), 0};
+    JSON_FOR_EACH (origin, list) {
+        if (origin->type != JSON_STRING) return error_set(error, "--allowed-origins must list strings");
+        origins->items[origins->count++] = origin->string.data;
+    }
+    return true;
+}
+
+static bool settle_keys(Arena *arena, FlagList *keys, Error *error) {
+    const char *variable = environment_or("VLLM_API_KEY", NULL);
+    if (!keys->count && variable) *keys = list_of_one(arena, variable);
+    for (size_t i = 0; i < keys->count; i++)
+        if (!*keys->items[i])
+            return error_set(error, "--api-key is empty; give a key, or leave the flag out");
+    return true;
+}
+
+static const char *overrides_text(Arena *arena, const ServeOptions *options) {
+    const Json *overrides = options->hf_overrides;
+    if (options->rope_scaling)
+        overrides = json_with(arena, overrides, "rope_scaling", *options->rope_scaling);
+    return overrides ? json_text(arena, overrides).data : NULL;
+}
+
+static bool settle_engine(Arena *arena, ServeOptions *options, Error *error) {
+    EngineOptions *engine = &options->engine;
+    if (engine->block_size & (engine->block_size - 1))
+        return error_set(error, "--block-size cannot be %d: it must be a power of two", engine->block_size);
+    engine->dummy_weights = options->load_format == LOAD_DUMMY;
+    engine->fp8_weights = options->quantization == QUANTIZATION_FP8;
+    engine->fp8_cache = options->cache_dtype == CACHE_FP8 || options->cache_dtype == CACHE_FP8_E4M3;
+    options->seeds_requests = engine->seed != NO_SEED;
+    if (!options->seeds_requests) engine->seed = 0;
+    engine->hf_overrides = overrides_text(arena, options);
+    if (options->disable_radix_cache) engine->prefix_caching = false;
+    const char *allowed = getenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN");
+    engine->allow_long_sequences = allowed && (strcmp(allowed, "1") == 0 || strcasecmp(allowed, "true") == 0);
+    return nodes_settle(arena, &options->nodes, error) &&
+           nodes_share_ranks(arena, &options->nodes.options, engine, error);
+}
+
+static bool check_headless(const ServeOptions *options, Error *error) {
+    return !options->headless || options->nodes.options.rank > 0 ||
+           error_set(error, "--headless is for the nodes that follow node 0: add --nnodes and --node-rank, "
+                            "or leave it out");
+}
+
+static bool settle_parsers(ServeOptions *options, Error *error) {
+    if (!reasoning_format_named(options->reasoning_parser, &options->reasoning_format, error))
+        return error_prefix(error, "--reasoning-parser");
+    return tool_format_named(options->tool_parser, &options->tool_format, error) ||
+           error_prefix(error, "--tool-call-parser");
+}
+
+static bool settle(Arena *arena, ServeOptions *options, Error *error) {
+    if (!options->model || !*options->model)
+        return error_set(error, "name a model first: its folder, or its name on the Hugging Face hub");
+    if (options->device_memory && !options->dry_run)
+        return error_set(error, "--device-memory is only for --dry-run; see --gpu-memory-utilization");
+    if (options->dry_run && !options->device_memory && options->engine.device.kind != DEVICE_CPU)
+        return error_set(error,
+                         "--dry-run needs each GPU's memory, as in --device-memory 80G, or --device cpu");
+    if (!options->served_names.count) options->served_names = list_of_one(arena, options->model);
+    return settle_engine(arena, options, error) && check_headless(options, error) &&
+           settle_parsers(options, error) && settle_keys(arena, &options->api_keys, error) &&
+           unpack_origins(arena, &options->allowed_origins, error);
+}
+
+bool serve_options_parse(int argc, char **argv, Arena *arena, ServeOptions *options, int *status) {
+    *options = (ServeOptions){.root_path = "", .engine.seed = NO_SEED, .nodes = NO_NODE_FLAGS};
+    if (!flags_parse(&serve_command, argc, argv, arena, options, status)) return false;
+    Error error;
+    if (!settle(arena, options, &error)) {
+        *status = flags_complain(&serve_command, "%s", error.message);
+        return false;
+    }
+    // The hub's client reads its settings from the environment, and no thread has started yet.
+    if (options->download_folder) setenv("HF_HUB_CACHE", options->download_folder, true);
+    if (options->hub_token) setenv("HF_TOKEN", options->hub_token, true);
+    if (options->dtype == DTYPE_FLOAT16 || options->dtype == DTYPE_HALF)
+        log_warning(
+            "--dtype asks for float16, but the model runs in bfloat16: the same memory, other rounding");
+    return true;
+}

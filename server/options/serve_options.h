@@ -1,0 +1,55 @@
+// What the command line of `lockstep serve` asks for.
+#pragma once
+
+#include "server/options/nodes.h"
+#include "server/parsers/names.h"
+
+typedef struct {
+    const char *config_file;
+    const char *model, *revision, *download_folder, *hub_token;
+    FlagList served_names; // never empty
+
+    const char *host, *root_path;
+    int port;
+    double idle_timeout, shutdown_timeout;
+    int most_queued;
+    size_t most_queued_bytes;
+    FlagList api_keys, allowed_origins;
+    bool allow_credentials;
+
+    const char *tokenizer, *tokenizer_revision, *chat_template, *generation_config;
+    const Json *template_variables, *generation_overrides;
+    bool skip_tokenizer, shows_tokenizer;
+    bool prompt_tokens_details, force_usage, tokens_as_ids;
+    bool seeds_requests; // from engine.seed
+    int max_logprobs;    // the most rivals that a request may ask for
+
+    const char *reasoning_parser, *tool_parser; // as typed, or NULL
+    ReasoningFormat reasoning_format;
+    ToolFormat tool_format; // TOOLS_NONE leaves it to the chat template
+
+    bool log_requests, disable_log_stats;
+    double log_stats_interval;
+
+    bool headless, dry_run;
+    size_t device_memory; // or 0
+
+    EngineOptions engine; // all but model_folder
+    NodeFlags nodes;
+
+    // As typed; `engine` has what comes of them.
+    const Json *hf_overrides, *rope_scaling;
+    bool disable_radix_cache;
+    int load_format, dtype, quantization, cache_dtype;
+} ServeOptions;
+
+// In the order of their flags' choices.
+enum { LOAD_AUTO, LOAD_SAFETENSORS, LOAD_DUMMY };
+enum { DTYPE_AUTO, DTYPE_BFLOAT16, DTYPE_FLOAT16, DTYPE_HALF };
+enum { QUANTIZATION_FP8 };
+enum { CACHE_FP8, CACHE_FP8_E4M3 };
+
+extern const Command serve_command; // in serve_flags.c
+
+// As flags_parse.
+bool serve_options_parse(int argc, char **argv, Arena *arena, ServeOptions *options, int *status);
