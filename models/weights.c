@@ -239,16 +239,39 @@ static bool any_made_on_host(const Weights *weights) {
     return false;
 }
 
-static bool fill(Loader *loader, const Weight *weight, Rows target, Error *error) {
-    Device *device = loader->device;
+static void set_address(const Weight *weight, Rows rows) {
     if (span_of(weight)) {
-        weight->fp8->values = (Fp8 *)target.values;
-        weight->fp8->scales = target.scales;
+        weight->fp8->values = (Fp8 *)rows.values;
+        weight->fp8->scales = rows.scales;
     } else if (weight->floats) {
-        *weight->floats = (float *)target.values;
+        *weight->floats = (float *)rows.values;
     } else {
-        *weight->address = (Bf16 *)target.values;
+        *weight->address = (Bf16 *)rows.values;
     }
+}
+
+static char *address_of(const Weight *weight) {
+    if (span_of(weight)) return (char *)weight->fp8->values;
+    return weight->floats ? (char *)*weight->floats : (char *)*weight->address;
+}
+
+// One allocation holds them all.
+bool weights_place(const Weights *weights, Device *device, Error *error) {
+    size_t bytes = weights_bytes(weights);
+    char *memory = device->ops->allocate(device, bytes);
+    if (!memory)
+        return error_set(error, "%s has no room for %.2f GiB of weights", device->name, (double)bytes / GIB);
+    if (device->is_gpu) device->ops->fill_random(device, (Bf16 *)memory, bytes / sizeof(Bf16), 0, 0, 0);
+    for (const Weight *weight = weights->items; weight < weights->items + weights->count; weight++) {
+        set_address(weight, rows_at(weight, memory, row_count(weight)));
+        memory += aligned_bytes(weight);
+    }
+    return true;
+}
+
+static bool fill(Loader *loader, const Weight *weight, Error *error) {
+    Device *device = loader->device;
+    Rows target = rows_at(weight, address_of(weight), row_count(weight));
     if (loader->dummy && !is_made_on_host(weight)) {
         device->ops->fill_random(device, (Bf16 *)target.values, row_count(weight) * column_count(weight),
                                  slice_seed(&weight->slices[0], loader->seed), weight->dummy_center,
@@ -259,7 +282,6 @@ static bool fill(Loader *loader, const Weight *weight, Rows target, Error *error
                           : fill_in_parallel(loader, weight, 0, row_count(weight), target, error);
 }
 
-// One allocation holds them all.
 static bool fill_all(Loader *loader, const Weights *weights, Error *error) {
     Device *device = loader->device;
     int cores = machine_cores();
@@ -269,16 +291,8 @@ static bool fill_all(Loader *loader, const Weights *weights, Error *error) {
     for (int i = 0; stages && i < DEVICE_MARKS; i++)
         loader->staging[i] = claim_staging(&claim, 1, STAGING_BYTES);
     if (claim.failed) return error_set(error, "cannot pin host memory through which to load the weights");
-    char *memory = claim_memory(&claim, 1, weights_bytes(weights));
-    if (claim.failed) {
-        return error_set(error, "%s has no room for %.2f GiB of weights", device->name,
-                         (double)claim.bytes / GIB);
-    }
     bool ok = true;
-    for (const Weight *weight = weights->items; ok && weight < weights->items + weights->count; weight++) {
-        ok = fill(loader, weight, rows_at(weight, memory, row_count(weight)), error);
-        memory += aligned_bytes(weight);
-    }
+    for (size_t i = 0; ok && i < weights->count; i++) ok = fill(loader, &weights->items[i], error);
     wait_for_device(device);
     return ok;
 }

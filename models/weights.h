@@ -39,6 +39,9 @@ size_t weights_bytes(const Weights *weights);
 // Checks that the checkpoint has every tensor, in the right shape, and settles which weights are in FP8.
 bool weights_find(Weights *weights, Checkpoint *checkpoint, Error *error);
 
-// Both take the memory and return once it is filled. The first needs weights_find's checkpoint, still open.
+// Takes their memory, and sets their addresses. On a GPU they start as zeros, so that kernels can be warmed
+// up.
+bool weights_place(const Weights *weights, Device *device, Error *error);
+// Both return once that memory is filled. The first needs weights_find's checkpoint, still open.
 bool weights_load(const Weights *weights, Device *device, Error *error);
 bool weights_randomize(const Weights *weights, Device *device, uint64_t seed, Error *error);

@@ -1,4 +1,4 @@
-// Starting a runner: check the model, share out the memory, load the weights, warm up and record.
+// Starting a runner: check the model, share out the memory, warm up, record, and load the weights.
 // Whatever can be refused is refused before the weights are read.
 #include "base/log.h"
 #include "base/numbers.h"
@@ -8,6 +8,7 @@
 #include "kernels/cpu/machine.h"
 #include "kernels/paper/paper.h"
 #include "models/architecture.h"
+#include "models/preload.h"
 
 static Results claim_results(Claim *claim, void *(*take)(Claim *, size_t, size_t), const StepSize *largest) {
     return (Results){
@@ -191,21 +192,9 @@ bool runner_dry_run(const EngineOptions *options, size_t memory, Error *error) {
 // The device is checked only now, because a checkpoint's tensors have the last word on their format.
 static bool take_memory(Runner *runner, const EngineOptions *options, EngineLimits *limits, Error *error) {
     return model_check_device(runner->model, runner->device, error) &&
-           settle_budget(runner, options, &(Budget){0}, limits, error) && claim_cache(runner, limits, error);
-}
-
-static bool load(Runner *runner, const EngineOptions *options, EngineLimits *limits, Error *error) {
-    Weights *weights = &runner->model->weights;
-    if (options->dummy_weights) {
-        return take_memory(runner, options, limits, error) &&
-               weights_randomize(weights, runner->device, options->seed, error);
-    }
-    Checkpoint checkpoint;
-    bool ok = checkpoint_open(&checkpoint, options->model_folder, error) &&
-              weights_find(weights, &checkpoint, error) && take_memory(runner, options, limits, error) &&
-              weights_load(weights, runner->device, error);
-    checkpoint_close(&checkpoint);
-    return ok;
+           settle_budget(runner, options, &(Budget){0}, limits, error) &&
+           claim_cache(runner, limits, error) &&
+           weights_place(&runner->model->weights, runner->device, error);
 }
 
 // One prompt, in the first blocks.
@@ -249,35 +238,58 @@ static void record_decoding(Runner *runner) {
     runner_record(runner, largest);
 }
 
-static void log_start(const Runner *runner, const EngineOptions *options, double start, double loaded) {
-    log_info("loaded %s%s in %.2f s", runner->model->config.architecture->name,
-             options->dummy_weights ? " with random weights" : "", loaded - start);
-    if (runner->replays.count) {
+// The weights are still zeros.
+static void prepare_steps(Runner *runner, const EngineOptions *options, const EngineLimits *limits) {
+    meeting_barrier(&runner->peers.meeting); // so that no kernel spins while a peer takes its memory
+    double start = clock_seconds();
+    if (runner->device->is_gpu) warm_up(runner, limits);
+    if (runner->device->ops->replay && !options->enforce_eager) record_decoding(runner);
+    runner_check_peers(runner);
+    if (runner->peers.meeting.rank == 0 && runner->replays.count)
         log_info("recorded %zu sizes of decoding step in %.2f s", runner->replays.count,
-                 clock_seconds() - loaded);
+                 clock_seconds() - start);
+}
+
+// `checkpoint` is NULL for random weights.
+static bool start(Runner *runner, const EngineOptions *options, Checkpoint *checkpoint, EngineLimits *limits,
+                  Error *error) {
+    Weights *weights = &runner->model->weights;
+    Preload preload = {0};
+    if (checkpoint) {
+        if (!checkpoint_open(checkpoint, options->model_folder, error) ||
+            !weights_find(weights, checkpoint, error))
+            return false;
+        preload_start(&preload, weights);
     }
+    bool fits = take_memory(runner, options, limits, error);
+    if (fits) prepare_steps(runner, options, limits);
+    preload_stop(&preload);
+    if (!fits) return false;
+    return checkpoint ? weights_load(weights, runner->device, error)
+                      : weights_randomize(weights, runner->device, options->seed, error);
 }
 
 Runner *runner_open(Device *device, const Peers *peers, const EngineOptions *options, EngineLimits *limits,
                     Error *error) {
-    const Meeting *meeting = &peers->meeting;
-    double start = clock_seconds();
+    double began = clock_seconds();
     Runner *runner = NEW(Runner, 1);
     runner->device = device;
     runner->peers = *peers;
-    runner->model = open_model(options, meeting->rank, error);
-    if (!runner->model || !load(runner, options, limits, error)) {
+    Model *model = runner->model = open_model(options, peers->meeting.rank, error);
+    if (model) model->comm = peers->comm, model->handoff = peers->handoff;
+    Checkpoint checkpoint = {0};
+    bool started =
+        model && start(runner, options, options->dummy_weights ? NULL : &checkpoint, limits, error);
+    checkpoint_close(&checkpoint);
+    if (!started) {
         runner_close(runner);
         return NULL;
     }
-    runner->model->comm = peers->comm;
-    runner->model->handoff = peers->handoff;
-    meeting_barrier(meeting); // so that no kernel spins while a peer loads
-    double loaded = clock_seconds();
-    if (device->is_gpu) warm_up(runner, limits);
-    if (device->ops->replay && !options->enforce_eager) record_decoding(runner);
-    runner_check_peers(runner);
-    if (meeting->rank == 0) log_start(runner, options, start, loaded);
+    meeting_barrier(&peers->meeting);
+    if (peers->meeting.rank == 0) {
+        log_info("loaded %s%s in %.2f s", model->config.architecture->name,
+                 options->dummy_weights ? " with random weights" : "", clock_seconds() - began);
+    }
     return runner;
 }
 

@@ -76,6 +76,17 @@ static bool read_as(Type type, const Tensor *tensor, Range rows, Range columns, 
     return ok;
 }
 
+void tensor_preload(const Tensor *tensor, Range rows) {
+    char dropped[64 << 10];
+    size_t row_bytes = tensor->columns * type_size(tensor->type),
+           end = MIN(rows.first + rows.count, tensor->rows) * row_bytes;
+    for (size_t at = rows.first * row_bytes; at < end; at += sizeof dropped) {
+        if (!read_exactly(&tensor->file, dropped, MIN(sizeof dropped, end - at), tensor->offset + at,
+                          &(Error){0}))
+            return;
+    }
+}
+
 bool tensor_read_floats(const Tensor *tensor, Range rows, float *out, Error *error) {
     return read_as(TYPE_F32, tensor, rows, (Range){0, 1}, out, 1, error);
 }

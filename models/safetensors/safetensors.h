@@ -34,7 +34,10 @@ int tensor_scale_span(const Tensor *tensor);
 // past the tensor's edge reads as zeros. Any number of threads may call this at once.
 bool tensor_read(const Tensor *tensor, Range rows, Range columns, Bf16 *out, size_t stride, Error *error);
 
-// The same for a vector, as fp32.
+// Reads whole rows and drops them, which leaves them in the page cache. Errors are left to a real read.
+void tensor_preload(const Tensor *tensor, Range rows);
+
+// The same as tensor_read for a vector, as fp32.
 bool tensor_read_floats(const Tensor *tensor, Range rows, float *out, Error *error);
 
 // Every `step`th row of an Fp8Matrix that is being filled.

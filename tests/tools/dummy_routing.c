@@ -35,7 +35,9 @@ int main(int count, char **arguments) {
 
     Error error;
     Model *model = model_open(arguments[1], NULL, WHOLE_MODEL, &error);
-    if (!model || !weights_randomize(&model->weights, device, 0, &error)) die("%s", error.message);
+    if (!model || !weights_place(&model->weights, device, &error) ||
+        !weights_randomize(&model->weights, device, 0, &error))
+        die("%s", error.message);
     Claim claim = {.device = device};
     model_claim_activations(model, &claim, &(WorkLimits){.tokens = TOKENS});
     model_claim_cache(model, &claim, TOKENS);

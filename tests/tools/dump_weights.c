@@ -45,7 +45,7 @@ static bool load(Model *model, Device *device, const char *folder, Error *error)
     Checkpoint checkpoint;
     bool ok = checkpoint_open(&checkpoint, folder, error) &&
               weights_find(&model->weights, &checkpoint, error) &&
-              weights_load(&model->weights, device, error);
+              weights_place(&model->weights, device, error) && weights_load(&model->weights, device, error);
     checkpoint_close(&checkpoint);
     return ok;
 }
@@ -80,7 +80,8 @@ int main(int count, char **arguments) {
 
     Error error;
     Model *model = model_open(folder, NULL, (Place){rank, rank_count, .stage_count = 1}, &error);
-    bool ok = model && (strcmp(mode, "dummy") == 0 ? weights_randomize(&model->weights, device, 0, &error)
+    bool ok = model && (strcmp(mode, "dummy") == 0 ? weights_place(&model->weights, device, &error) &&
+                                                         weights_randomize(&model->weights, device, 0, &error)
                                                    : load(model, device, folder, &error));
     for (size_t i = 0; ok && i < model->weights.count; i++) print_weight(&model->weights.items[i]);
     if (!ok) fprintf(stderr, "%s\n", error.message);
