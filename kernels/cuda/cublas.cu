@@ -13,6 +13,7 @@ extern "C" {
 // clang-format off
 #define CUBLAS_FUNCTIONS(X) \
     X(Create) X(Destroy) X(GetStatusString) X(Matmul) X(MatmulAlgoGetHeuristic) \
+    X(MatmulAlgoConfigGetAttribute) \
     X(MatmulDescCreate) X(MatmulDescDestroy) X(MatmulDescSetAttribute) \
     X(MatmulPreferenceCreate) X(MatmulPreferenceDestroy) X(MatmulPreferenceSetAttribute) \
     X(MatrixLayoutCreate) X(MatrixLayoutDestroy)
@@ -73,6 +74,15 @@ void cublas_close(CudaDevice *device) {
     free(cublas);
 }
 
+// Whether its tiles have 384 outputs or more. These are values of cublasLtMatmulTile_t, which older headers
+// lack.
+static bool has_tall_tiles(const Cublas *cublas, const cublasLtMatmulAlgo_t &algorithm) {
+    uint32_t tile;
+    CUBLAS_CHECK(
+        MatmulAlgoConfigGetAttribute(&algorithm, CUBLASLT_ALGO_CONFIG_TILE_ID, &tile, sizeof tile, nullptr));
+    return tile == 25 || (tile >= 263 && tile <= 311) || (tile >= 537 && tile <= 630);
+}
+
 // cuBLASLt is column-major, so it computes out^T = weight . in^T. It caches its heuristic's answers.
 void cublas_matmul(CudaDevice *device, void *out, bool out_is_fp32, const Bf16 *in, int rows,
                    const Linear *linear) {
@@ -95,17 +105,22 @@ void cublas_matmul(CudaDevice *device, void *out, bool out_is_fp32, const Bf16 *
     CUBLAS_CHECK(MatrixLayoutCreate(&out_shape, out_is_fp32 ? CUDA_R_32F : CUDA_R_16BF, linear->outputs, rows,
                                     linear->outputs));
 
-    cublasLtMatmulHeuristicResult_t best;
+    constexpr int CANDIDATES = 4;
+    cublasLtMatmulHeuristicResult_t ranked[CANDIDATES];
     int found;
     CUBLAS_CHECK(MatmulAlgoGetHeuristic(cublas->handle, product, weight_shape, in_shape, out_shape, out_shape,
-                                        cublas->preference, 1, &best, &found));
+                                        cublas->preference, CANDIDATES, ranked, &found));
     if (!found)
         die("cuBLASLt cannot multiply %d x %d by %d x %d", rows, linear->inputs, linear->inputs,
             linear->outputs);
+    // On Hopper it often ranks tall tiles first, though beyond 128 rows they take up to twice as long.
+    int best = 0;
+    while (device->is_hopper && rows > 128 && best + 1 < found && has_tall_tiles(cublas, ranked[best].algo))
+        best++;
     const float one = 1, zero = 0;
     CUBLAS_CHECK(Matmul(cublas->handle, product, &one, linear->weight, weight_shape, in, in_shape, &zero, out,
-                        out_shape, out, out_shape, &best.algo, device->scratch.cublas, WORKSPACE_BYTES,
-                        device->stream));
+                        out_shape, out, out_shape, &ranked[best].algo, device->scratch.cublas,
+                        WORKSPACE_BYTES, device->stream));
 
     for (auto shape : {weight_shape, in_shape, out_shape}) CUBLAS_CHECK(MatrixLayoutDestroy(shape));
     CUBLAS_CHECK(MatmulDescDestroy(product));
