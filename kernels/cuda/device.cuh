@@ -32,6 +32,7 @@ struct CudaDevice : Device {
     bool is_hopper;
     void *encode_tensor_map; // the driver's function
     int widest;              // WorkLimits.width
+    int fused_rows;          // FEW_ROWS or MOST_FUSED_ROWS
     // How a multiprocessor's memory is divided. Kernels can share one only if they agree on that, so each
     // follows the latest product.
     int shared_percent;

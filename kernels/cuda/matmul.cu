@@ -3,7 +3,7 @@
 
 // Beyond 16 rows, widening FP8 weights takes longer than reading them.
 static bool are_few(const CudaDevice *device, int rows, const Linear &linear) {
-    return rows <= (!linear.weight && hopper_takes_tiles(device, linear) ? 16 : FEW_ROWS);
+    return rows <= (!linear.weight && hopper_takes_tiles(device, linear) ? 16 : device->fused_rows);
 }
 
 static int launch_few_rows(CudaDevice *device, FewRows job) {

@@ -6,6 +6,9 @@
 //   Only the sums in which the same runs meet are kept.
 // - By splitting them among the cluster's blocks. Each then adds up and finishes a share of the outputs.
 //
+// Every tile reads all the tokens from L2. Where they are many and the matrix is large, a block therefore
+// stacks two tiles, which share them.
+//
 // A block's ring of copies fills with weights before it waits for its inputs. Two blocks fit a
 // multiprocessor, so while one kernel hands over to the next, a third already keeps the memory busy.
 //
@@ -25,12 +28,15 @@ static __host__ __device__ constexpr int run_length(bool is_fp8) {
     return is_fp8 ? FP8_RUN : BOX_WIDTH;
 }
 
-template <int TOKENS, bool IS_FP8>
+template <int TOKENS_, bool IS_FP8_, int STACK_ = 1>
 struct HopperBlock {
-    static constexpr int RUN = run_length(IS_FP8);
+    static constexpr bool IS_FP8 = IS_FP8_;
+    static constexpr int TOKENS = TOKENS_, STACK = STACK_, RUN = run_length(IS_FP8);
+    static constexpr int RUNS = BOXES / STACK; // in a stage
+    using Sums = float[STACK][TOKENS / 8][4];
     struct Stage {
         Box<TILE> weights[BOXES];
-        Box<TOKENS> inputs[BOXES][RUN / BOX_WIDTH];
+        Box<TOKENS> inputs[RUNS][RUN / BOX_WIDTH];
     };
     float weight_scales[IS_FP8 ? MOST_STAGES : 1][BOXES][IS_FP8 ? TILE : 1];
     alignas(16) float sums[TOKENS * TILE]; // [parts, TOKENS, TILE / parts]
@@ -55,9 +61,9 @@ struct Share {
     int first_output, output_stride, first_input, end_input, step;
     int stages, stage = 0, phase = 0;
 
-    __device__ Share(const HopperJob &job, int run)
-        : part(blockIdx.x & (job.split - 1)), step(BOXES * run * job.fold), stages(job.stages) {
-        const int shift = log_2(job.split), height = TILE >> log_2(job.fold);
+    __device__ Share(const HopperJob &job, int stage_rows, int stage_inputs)
+        : part(blockIdx.x & (job.split - 1)), step(stage_inputs * job.fold), stages(job.stages) {
+        const int shift = log_2(job.split), height = stage_rows >> log_2(job.fold);
         const int steps = (job.rows.linear.inputs + step - 1) >> log_2(step);
         first_output = (blockIdx.x >> shift) * height;
         output_stride = (job.working_blocks >> shift) * height;
@@ -82,10 +88,10 @@ static __device__ void copy_scales(float (&scales)[BOXES][TILE], const HopperJob
     }
 }
 
-template <bool WEIGHTS, int TOKENS, bool IS_FP8>
-static __device__ void feed(HopperBlock<TOKENS, IS_FP8> &block, const HopperJob &job, Share share) {
-    constexpr int RUN = run_length(IS_FP8), PIECES = WEIGHTS ? 1 : RUN / BOX_WIDTH;
-    constexpr bool SCALES = WEIGHTS && IS_FP8;
+template <bool WEIGHTS, typename Block>
+static __device__ void feed(Block &block, const HopperJob &job, Share share) {
+    constexpr int RUN = Block::RUN, PIECES = WEIGHTS ? 1 : RUN / BOX_WIDTH;
+    constexpr bool SCALES = WEIGHTS && Block::IS_FP8;
     const CUtensorMap &map = WEIGHTS ? job.weights : job.inputs;
     prefetch_map(map);
     if (!WEIGHTS) wait_for_inputs();
@@ -100,11 +106,11 @@ static __device__ void feed(HopperBlock<TOKENS, IS_FP8> &block, const HopperJob 
             if (copies_boxes) {
                 filled.arrive_expecting(WEIGHTS ? sizeof stage.weights : sizeof stage.inputs);
 #pragma unroll
-                for (int i = 0; i < BOXES * PIECES; i++) {
-                    const int box = i / PIECES, run = input / RUN + box * job.fold;
+                for (int i = 0; i < (WEIGHTS ? BOXES : Block::RUNS * PIECES); i++) {
+                    const int box = i / PIECES, run = input / RUN + box % Block::RUNS * job.fold;
                     void *to = WEIGHTS ? (void *)&stage.weights[box] : &stage.inputs[box][i % PIECES];
                     copy_box(to, map, (job.fold > 1 ? 0 : run * RUN) + i % PIECES * BOX_WIDTH,
-                             job.fold > 1 ? run : 0, WEIGHTS ? tile : 0, filled,
+                             job.fold > 1 ? run : 0, WEIGHTS ? tile + box / Block::RUNS * TILE : 0, filled,
                              WEIGHTS ? Reuse::NONE : Reuse::LIKELY);
                 }
             }
@@ -119,7 +125,7 @@ static __device__ void feed(HopperBlock<TOKENS, IS_FP8> &block, const HopperJob 
 // the banks.
 template <int TOKENS>
 static __device__ void multiply_tile(HopperBlock<TOKENS, true> &block, Share &share,
-                                     float (&sums)[TOKENS / 8][4]) {
+                                     float (&sums)[1][TOKENS / 8][4]) {
     const int row = 16 * warp_id() + lane_id() / 4, quarter = lane_id() % 4;
     auto grow = [](uint32_t pair) { return multiply_pairs(pair, pack(FP8_SHRINK, FP8_SHRINK)); };
 #pragma unroll 1
@@ -148,7 +154,7 @@ static __device__ void multiply_tile(HopperBlock<TOKENS, true> &block, Share &sh
 #pragma unroll
         for (int i = 0; i < BOXES * TOKENS / 2; i++) {
             const int box = i / (TOKENS / 2), n = i % (TOKENS / 2) / 4;
-            sums[n][i % 4] +=
+            sums[0][n][i % 4] +=
                 parts[box][n][i % 4] * block.weight_scales[share.stage][box][row + i % 4 / 2 * 8];
         }
         __syncwarp();
@@ -156,13 +162,16 @@ static __device__ void multiply_tile(HopperBlock<TOKENS, true> &block, Share &sh
     }
 }
 
-template <int TOKENS>
-static __device__ void multiply_tile(HopperBlock<TOKENS, false> &block, Share &share,
-                                     float (&sums)[TOKENS / 8][4]) {
+template <int TOKENS, int STACK>
+static __device__ void multiply_tile(HopperBlock<TOKENS, false, STACK> &block, Share &share,
+                                     float (&sums)[STACK][TOKENS / 8][4]) {
+    constexpr int RUNS = BOXES / STACK;
+    // The widest products have room for few stages, so each is freed as soon as it has been read.
+    constexpr int PENDING = TOKENS <= FEW_ROWS;
     const Operand weights(block.stages[0].weights), inputs(block.stages[0].inputs);
     const bool releases = lane_id() == 0;
     int previous = 0;
-    pin(sums);
+    for (auto &of_tile : sums) pin(of_tile);
 #pragma unroll 1
     for (int input = share.first_input; input < share.end_input; input += share.step, share.advance()) {
         const int offset = share.stage * (sizeof block.stages[0] / sizeof(Bf16));
@@ -170,18 +179,19 @@ static __device__ void multiply_tile(HopperBlock<TOKENS, false> &block, Share &s
         begin_products();
 #pragma unroll
         for (int k = 0; k < BOXES * BOX_WIDTH; k += 16) {
-            int box = k / BOX_WIDTH * BOX_WIDTH, column = k % BOX_WIDTH;
-            group_multiply<TOKENS>(sums, weights.after(offset + box * TILE + column),
-                                   inputs.after(offset + box * TOKENS + column));
+            const int box = k / BOX_WIDTH, start = offset + k % BOX_WIDTH;
+            group_multiply<TOKENS>(sums[box / RUNS], weights.after(start + box * TILE * BOX_WIDTH),
+                                   inputs.after(start + box % RUNS * TOKENS * BOX_WIDTH));
         }
         commit_products();
-        wait_for_products<1>();
-        if (releases && input > share.first_input) block.emptied[previous].arrive();
+        wait_for_products<PENDING>();
+        if (releases && (!PENDING || input > share.first_input))
+            block.emptied[PENDING ? previous : share.stage].arrive();
         previous = share.stage;
     }
     wait_for_products<0>();
-    pin(sums);
-    if (releases) block.emptied[previous].arrive();
+    for (auto &of_tile : sums) pin(of_tile);
+    if (releases && PENDING) block.emptied[previous].arrive();
 }
 
 // Calls put(owner, place, sum) for each of this thread's sums, with its place in the owner's block.sums.
@@ -198,52 +208,61 @@ static __device__ void deal_sums(int fold, int split, int part, const float (&su
     }
 }
 
-template <bool ZERO_CENTRED, int TOKENS, bool IS_FP8>
-static __device__ void multiply_tiles(HopperBlock<TOKENS, IS_FP8> &block, const HopperJob &job, Share share) {
+// Fills block.sums with all parts of this block's share of a tile. `turn` counts its tiles.
+template <typename Block>
+static __device__ void gather_sums(Block &block, const HopperJob &job, int part, int turn,
+                                   const float (&sums)[Block::TOKENS / 8][4]) {
+    if (job.split == 1) {
+        if (turn) meet(1, WARPGROUP);
+        deal_sums<Block::TOKENS>(job.fold, 1, 0, sums,
+                                 [&](int, int place, float sum) { block.sums[place] = sum; });
+        return meet(1, WARPGROUP);
+    }
+    turn ? block.sums_read.wait(turn - 1) : meet(1, WARPGROUP);
+    deal_sums<Block::TOKENS>(job.fold, job.split, part, sums, [&](int owner, int place, float sum) {
+        send_to_peer(peer_address(block.sums, owner) + place * sizeof sum, sum,
+                     peer_address(&block.sums_arrived, owner));
+    });
+    if (threadIdx.x == 0) block.sums_arrived.arrive_expecting(sizeof block.sums >> log_2(job.fold));
+    block.sums_arrived.wait(turn);
+}
+
+template <bool ZERO_CENTRED, typename Block>
+static __device__ void multiply_tiles(Block &block, const HopperJob &job, Share share) {
     const int split = job.split, outputs = TILE >> log_2(job.fold * split), end = job.rows.linear.outputs;
     wait_for_inputs();
-    Finisher<TOKENS, TILE, WARPGROUP, ZERO_CENTRED> finisher(job.rows, outputs, block.scales);
-    for (int tile = share.first_output, turn = 0; tile < end; tile += share.output_stride, turn++) {
-        finisher.prepare(tile + share.part * outputs);
-        float sums[TOKENS / 8][4] = {};
-        multiply_tile(block, share, sums);
-        if (split == 1) {
-            if (turn) meet(1, WARPGROUP);
-            deal_sums<TOKENS>(job.fold, 1, 0, sums,
-                              [&](int, int place, float sum) { block.sums[place] = sum; });
-            meet(1, WARPGROUP);
-        } else {
-            turn ? block.sums_read.wait(turn - 1) : meet(1, WARPGROUP);
-            deal_sums<TOKENS>(job.fold, split, share.part, sums, [&](int owner, int place, float sum) {
-                send_to_peer(peer_address(block.sums, owner) + place * sizeof sum, sum,
-                             peer_address(&block.sums_arrived, owner));
-            });
-            if (threadIdx.x == 0) block.sums_arrived.arrive_expecting(sizeof block.sums >> log_2(job.fold));
-            block.sums_arrived.wait(turn);
+    Finisher<Block::TOKENS, TILE, WARPGROUP, ZERO_CENTRED> finisher(job.rows, outputs, block.scales);
+    for (int first = share.first_output, turn = 0; first < end; first += share.output_stride) {
+        typename Block::Sums sums = {};
+#pragma unroll
+        for (int tile = 0; tile < Block::STACK; tile++) {
+            finisher.prepare(first + tile * TILE + share.part * outputs);
+            if (tile == 0) multiply_tile(block, share, sums);
+            gather_sums(block, job, share.part, turn++, sums[tile]);
+            finisher.finish(block.sums, job.fold * split);
+            __syncwarp();
+            const bool is_last = tile + 1 == Block::STACK && first + share.output_stride >= end;
+            if (split > 1 && lane_id() < split && !is_last) arrive_at_peer(block.sums_read, lane_id());
         }
-        finisher.finish(block.sums, job.fold * split);
-        __syncwarp();
-        if (split > 1 && lane_id() < split && tile + share.output_stride < end)
-            arrive_at_peer(block.sums_read, lane_id());
     }
     finisher.close();
 }
 
 #endif
 
-template <int TOKENS, bool IS_FP8, bool ZERO_CENTRED>
+template <typename Block, bool ZERO_CENTRED>
 static __global__ __launch_bounds__(THREADS, 2) void multiply(const __grid_constant__ HopperJob job) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     constexpr int WARPS = WARPGROUP / WARP;
-    auto &block = shared_as<HopperBlock<TOKENS, IS_FP8>>();
+    Block &block = shared_as<Block>();
     let_next_kernel_start();
     if (blockIdx.x >= job.working_blocks) return wait_for_inputs();
     if (threadIdx.x < job.stages)
-        block.filled[threadIdx.x].set_up(2 + IS_FP8 * WARP), block.emptied[threadIdx.x].set_up(WARPS);
+        block.filled[threadIdx.x].set_up(2 + Block::IS_FP8 * WARP), block.emptied[threadIdx.x].set_up(WARPS);
     if (threadIdx.x == WARP) block.sums_arrived.set_up(1), block.sums_read.set_up(WARPS * job.split);
     job.split > 1 ? meet_cluster() : __syncthreads();
     const int warp = uniform(warp_id());
-    const Share share(job, run_length(IS_FP8));
+    const Share share(job, Block::STACK * TILE, Block::RUNS * Block::RUN);
     if (warp < WARPS) return multiply_tiles<ZERO_CENTRED>(block, job, share);
     warp == WARPS ? feed<true>(block, job, share) : feed<false>(block, job, share);
 #endif
@@ -254,32 +273,32 @@ struct Cut {
 };
 
 // Copies take `fold` runs from each of count / fold rows.
-template <typename Value>
+template <typename Block, typename Value>
 static CUtensorMap folded_map(const CudaDevice *device, const Value *matrix, size_t rows, size_t inputs,
-                              int run, int fold, int count) {
-    const size_t width = fold > 1 ? run : inputs;
-    return tensor_map(device, matrix, width, {inputs / width, width, fold}, {rows, inputs, count / fold});
+                              int fold, int count) {
+    const size_t width = fold > 1 ? Block::RUN : inputs;
+    return tensor_map<Block::RUNS == 1>(device, matrix, width, {inputs / width, width, fold},
+                                        {rows, inputs, count / fold});
 }
 
-template <int TOKENS, bool IS_FP8>
-static int launch_tokens(CudaDevice *device, const FewRows &rows, Cut cut) {
-    using Block = HopperBlock<TOKENS, IS_FP8>;
+template <typename Block>
+static int launch_blocks(CudaDevice *device, const FewRows &rows, Cut cut) {
     constexpr int FIXED_BYTES = offsetof(Block, stages), STAGE_BYTES = sizeof(typename Block::Stage);
     constexpr int FULL_RING = MIN((PLACE_BYTES - FIXED_BYTES) / STAGE_BYTES, MOST_STAGES);
     static_assert(FULL_RING > 1, "a stage is released only once the next has been read");
     const Linear &linear = rows.linear;
-    const int tiles = CEIL_DIV(linear.outputs, TILE / cut.fold),
-              steps = CEIL_DIV(linear.inputs, BOXES * Block::RUN * cut.fold);
+    const int tiles = CEIL_DIV(linear.outputs, Block::STACK * TILE / cut.fold),
+              steps = CEIL_DIV(linear.inputs, Block::RUNS * Block::RUN * cut.fold);
     const int most_clusters = device->multiprocessors / cut.split,
               clusters = equal_takers(tiles, most_clusters);
     const int stages = MIN(FULL_RING, CEIL_DIV(tiles, clusters) * CEIL_DIV(steps, cut.split));
     auto map = [&](auto *matrix, int height, int count) {
-        return folded_map(device, matrix, height, linear.inputs, Block::RUN, cut.fold, count);
+        return folded_map<Block>(device, matrix, height, linear.inputs, cut.fold, count);
     };
 
-    HopperJob job = {IS_FP8 ? map(linear.fp8.values, linear.outputs, TILE)
-                            : map(linear.weight, linear.outputs, TILE),
-                     map(rows.in, rows.tokens, TOKENS),
+    HopperJob job = {Block::IS_FP8 ? map(linear.fp8.values, linear.outputs, TILE)
+                                   : map(linear.weight, linear.outputs, TILE),
+                     map(rows.in, rows.tokens, Block::TOKENS),
                      rows,
                      cut.fold,
                      cut.split,
@@ -290,16 +309,17 @@ static int launch_tokens(CudaDevice *device, const FewRows &rows, Cut cut) {
     // Two blocks of one kernel on a multiprocessor would hold up the rest. Larger clusters do not fit all.
     if (cut.split <= 2) grid.blocks = most_clusters * cut.split, grid.shared_bytes = PLACE_BYTES;
     with_flag(rows.zero_centred,
-              [&](auto centred) { launch<multiply<TOKENS, IS_FP8, centred()>>(device, grid, job); });
+              [&](auto centred) { launch<multiply<Block, centred()>>(device, grid, job); });
     return job.working_blocks;
 }
 
 // Into how many parts to cut the inputs, so that the busiest block has the least to do.
-static int best_parts(const Linear &linear, int blocks) {
-    const int tiles = CEIL_DIV(linear.outputs, TILE),
-              steps = CEIL_DIV(linear.inputs, BOXES * run_length(!linear.weight));
+static int best_parts(const Linear &linear, int blocks, int stack = 1) {
+    const int tiles = CEIL_DIV(linear.outputs, stack * TILE),
+              steps = CEIL_DIV(linear.inputs, BOXES / stack * run_length(!linear.weight));
+    const int joining = stack > 1 ? 3 : 1; // the steps that it takes to add up parts
     auto cost = [&](int parts) {
-        return CEIL_DIV(tiles, blocks / parts) * (CEIL_DIV(steps, parts) + (parts > 1));
+        return CEIL_DIV(tiles, blocks / parts) * (CEIL_DIV(steps, parts) + (parts > 1) * joining);
     };
     int best = 1;
     for (int parts = 2; parts <= MIN(MOST_PARTS, MIN(steps, blocks)); parts *= 2) {
@@ -327,10 +347,16 @@ static Cut choose_cut(const CudaDevice *device, const FewRows &job) {
 }
 
 int multiply_on_hopper(CudaDevice *device, const FewRows &job) {
+    if (job.tokens > FEW_ROWS && job.linear.outputs > MEDIUM_MODEL) {
+        const Cut cut = {1, best_parts(job.linear, device->multiprocessors, BOXES)};
+        return launch_blocks<HopperBlock<MOST_FUSED_ROWS, false, BOXES>>(device, job, cut);
+    }
     const Cut cut = choose_cut(device, job);
+    if (job.tokens > FEW_ROWS) return launch_blocks<HopperBlock<MOST_FUSED_ROWS, false>>(device, job, cut);
     return with_flag(!job.linear.weight, [&](auto is_fp8) {
-        if (job.tokens * cut.fold <= NARROWEST) return launch_tokens<NARROWEST, is_fp8()>(device, job, cut);
-        if (job.tokens * cut.fold <= 16) return launch_tokens<16, is_fp8()>(device, job, cut);
-        return launch_tokens<FEW_ROWS, is_fp8()>(device, job, cut);
+        const int columns = job.tokens * cut.fold;
+        if (columns <= NARROWEST) return launch_blocks<HopperBlock<NARROWEST, is_fp8()>>(device, job, cut);
+        if (columns <= 16) return launch_blocks<HopperBlock<16, is_fp8()>>(device, job, cut);
+        return launch_blocks<HopperBlock<FEW_ROWS, is_fp8()>>(device, job, cut);
     });
 }

@@ -22,7 +22,7 @@ Scratch scratch_lay_out(void *memory, const WorkLimits *limits, int multiprocess
     Carver carver = {memory, &scratch.bytes};
     size_t logits = (size_t)limits->logit_rows * ROUND_UP(limits->vocabulary, 4);
     scratch.cublas = carve(carver, CUBLAS_BYTES, 1);
-    scratch.squares = carve(carver, (size_t)FEW_ROWS * MAX_SQUARE_PARTS, sizeof(float));
+    scratch.squares = carve(carver, (size_t)MOST_FUSED_ROWS * MAX_SQUARE_PARTS, sizeof(float));
     scratch.tasks_taken = carve(carver, 2, sizeof(unsigned));
     scratch.pieces_taken = carve(carver, 1, sizeof(unsigned));
     scratch.mail = carve(carver, multiprocessors, MAIL_BYTES);

@@ -8,6 +8,7 @@
 
 enum {
     FEW_ROWS = 32,           // products of up to so many rows stream their weights in one fused kernel
+    MOST_FUSED_ROWS = 64,    // or so many, for a plain model on Hopper
     MAX_SQUARE_PARTS = 2048, // the most blocks that share one row's sum of squares
     MAIL_BYTES = 40 << 10,   // for each multiprocessor
     CUBLAS_BYTES = 32 << 20,
@@ -19,7 +20,7 @@ enum {
 typedef struct {
     size_t bytes;
     char *cublas;           // [CUBLAS_BYTES]
-    float *squares;         // [FEW_ROWS, MAX_SQUARE_PARTS]: what Stream.deferred refers to
+    float *squares;         // [MOST_FUSED_ROWS, MAX_SQUARE_PARTS]: what Stream.deferred refers to
     unsigned *tasks_taken;  // and how many blocks have taken their last; both zero between kernels
     unsigned *pieces_taken; // zero between kernels
     void *mail;             // [multiprocessors, MAIL_BYTES] for what blocks poll; empty between kernels

@@ -1,4 +1,5 @@
-// A second GPU device with little scratch memory, where only some sequences can be staged.
+// A second GPU device with narrower limits, such as scratch memory in which only some sequences can be
+// staged.
 #pragma once
 
 #include "kernels/device.h"

@@ -1,5 +1,5 @@
 // The ops on the residual stream: embedding, norms and matrix products. Values have a variance near 1.
-#include "tests/gpu/ops/twin.h"
+#include "tests/gpu/ops/cramped.h"
 
 // What fp32 sums in another order may differ by.
 #define SUM_NOISE 1e-4F
@@ -100,6 +100,13 @@ static void check_add_norm_then_project(Pair *pair, int rows, int width, int inp
     twin_download(pair, stream.normed);
 }
 
+// `shape` is outputs and inputs. The case's number decides on biases.
+static void check_shape(Pair *pair, int rows, const int *shape, size_t number) {
+    int outputs = shape[0], inputs = shape[1];
+    check_projections(pair, rows, outputs, inputs, outputs % 8 == 0 && number % 2, 0);
+    if (outputs % 8 == 0) check_add_norm_then_project(pair, rows, outputs, inputs, number % 3 == 0, 0);
+}
+
 static void check_large_swiglu(Pair *pair, int rows, int outputs, int inputs) {
     NAME_CASE(pair, "swiglu, %d rows, %d -> %d", rows, inputs, outputs);
     TwinStream in = twin_stream(pair, rows, inputs);
@@ -112,7 +119,21 @@ static void check_large_swiglu(Pair *pair, int rows, int outputs, int inputs) {
     check_bf16(pair, "swiglu", joined, 4 * BF16_STEP, 5 * SUM_NOISE);
 }
 
+// A model without FP8, experts or delta nets fuses more rows. The last two shapes stack tiles, split or not.
+static void check_plain_model(Pair *pair) {
+    Pair plain = cramped_pair(pair, &(WorkLimits){.tokens = 64, .width = 28672, .stream_width = 28672});
+    const int row_counts[] = {33, 64, 40, 57};
+    const int shapes[][2] = {{1, 8},       {48, 72},     {2504, 576},  {257, 4104},
+                             {16400, 136}, {4096, 3584}, {17040, 4104}};
+    for (size_t r = 0; r < (pair->quick ? 2 : COUNT_OF(row_counts)); r++) {
+        for (size_t s = 0; s < (pair->quick ? 5 : COUNT_OF(shapes)); s++)
+            check_shape(&plain, row_counts[r], shapes[s], r + s);
+    }
+    plain.devices[GPU]->ops->close(plain.devices[GPU]);
+}
+
 void test_products(Pair *pair) {
+    if (!pair->portable) check_plain_model(pair);
     // These fill a Hopper of 132 multiprocessors twice, with ragged edges. The second has a short last band.
     if (!pair->without_library || !pair->portable) check_large_swiglu(pair, 1530, 5616, 328);
     if (!pair->quick) check_large_swiglu(pair, 1530, 5616, 8200);
@@ -123,10 +144,7 @@ void test_products(Pair *pair) {
     for (size_t r = 0; r < (pair->quick ? 5 : COUNT_OF(row_counts)); r++) {
         if (pair->without_library && row_counts[r] > 32) continue;
         for (size_t s = 0; s < (pair->quick ? 4 : COUNT_OF(shapes)); s++) {
-            int outputs = shapes[s][0], inputs = shapes[s][1];
-            check_projections(pair, row_counts[r], outputs, inputs, outputs % 8 == 0 && (r + s) % 2, 0);
-            if (outputs % 8 == 0)
-                check_add_norm_then_project(pair, row_counts[r], outputs, inputs, (r + s) % 3 == 0, 0);
+            check_shape(pair, row_counts[r], shapes[s], r + s);
         }
     }
 }
