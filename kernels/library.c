@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <glob.h>
 
+#include "base/environment.h"
 #include "base/str.h"
 
 // Under a prefix such as /usr, a virtual environment or a toolkit.
@@ -18,7 +19,7 @@ static void look_under(Arena *arena, const char *prefix, const char *name, glob_
 static const char *search(Arena *arena, const char *name) {
     glob_t found = {0};
     look_under(arena, getenv("CUDA_HOME"), name, &found);
-    char *path = str_format(arena, "%s", getenv("PATH") ? getenv("PATH") : "");
+    char *path = str_format(arena, "%s", environment_or("PATH", ""));
     for (const char *folder; (folder = strsep(&path, ":"));) {
         if (*folder) look_under(arena, str_format(arena, "%s/..", folder), name, &found);
     }

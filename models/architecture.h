@@ -22,6 +22,8 @@ enum { MAX_VOCABULARY = 1 << 22, MAX_WIDTH = 1 << 17, MAX_MLP_WIDTH = 1 << 20, M
 
 // config.c
 void require_setting(Settings *settings, bool holds, const char *name, int value, const char *expected);
+// A multiple of 8.
+int read_size(Settings *settings, const char *key, double fallback, int most);
 // Where layer_types is given, notes which layers are of the type `other`, and not full_attention.
 void read_layer_types(Settings *settings, const ModelConfig *config, const char *other, bool *is_other);
 

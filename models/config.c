@@ -72,6 +72,12 @@ void require_setting(Settings *settings, bool holds, const char *name, int value
     if (!holds) settings_refuse(settings, name, &(Json){.type = JSON_INTEGER, .integer = value}, expected);
 }
 
+int read_size(Settings *settings, const char *key, double fallback, int most) {
+    int size = setting_integer(settings, key, fallback, 8, most);
+    require_setting(settings, size % 8 == 0, key, size, "a multiple of 8");
+    return size;
+}
+
 void read_layer_types(Settings *settings, const ModelConfig *config, const char *other, bool *is_other) {
     const Json *types = json_get(settings->object, "layer_types");
     if (!types) return;

@@ -4,12 +4,6 @@
 
 #define LATENT_NORM_EPSILON 1e-6F // whatever rms_norm_eps says
 
-static int read_size(Settings *settings, const char *key, double fallback, int most) {
-    int size = setting_integer(settings, key, fallback, 8, most);
-    require_setting(settings, size % 8 == 0, key, size, "a multiple of 8");
-    return size;
-}
-
 static void read_deepseek(Settings *settings, ModelConfig *config) {
     setting_require_flag(settings, "attention_bias", false);
     config->kv_heads = 1; // every rank has the whole latent

@@ -4,12 +4,6 @@
 
 enum { MAX_TAPS = 16 };
 
-static int read_head_size(Settings *settings, const char *key) {
-    int size = setting_integer(settings, key, 128, 8, MAX_HEAD_SIZE);
-    require_setting(settings, size % 8 == 0, key, size, "a multiple of 8");
-    return size;
-}
-
 static void read_qwen3_5(Settings *settings, ModelConfig *config) {
     config->qkv_bias = config->out_bias = setting_flag(settings, "attention_bias", false);
     config->head_norms = config->zero_centred_norms = config->gated_attention = true;
@@ -26,8 +20,8 @@ static void read_qwen3_5(Settings *settings, ModelConfig *config) {
     require_setting(settings, value_heads % net->key_heads == 0, "linear_num_value_heads", value_heads,
                     "a multiple of linear_num_key_heads");
     net->group = value_heads / net->key_heads;
-    net->key_size = read_head_size(settings, "linear_key_head_dim");
-    net->value_size = read_head_size(settings, "linear_value_head_dim");
+    net->key_size = read_size(settings, "linear_key_head_dim", 128, MAX_HEAD_SIZE);
+    net->value_size = read_size(settings, "linear_value_head_dim", 128, MAX_HEAD_SIZE);
     net->taps = setting_integer(settings, "linear_conv_kernel_dim", 4, 1, MAX_TAPS);
 }
 

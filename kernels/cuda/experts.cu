@@ -180,9 +180,8 @@ void cuda_project_experts(Device *base, Bf16 *out, Bf16 *gated, Stream *in, cons
     if (stream_experts(device, job, experts->router, in, norm)) return;
     cuda_project_logits(device, job.work.logits, in, &experts->router);
     multiply_by_lists(device, job);
-    const Grid grid = {in->rows, MIN(ROUND_UP(in->width / CHUNK, WARP), 1024)};
     with_flag(norm && norm->zero_centred, [&](auto centred) {
-        launch<add_results<centred()>>(device, grid, job, norm ? *norm : Norm{});
+        launch<add_results<centred()>>(device, grid_of_rows(*in), job, norm ? *norm : Norm{});
     });
     if (norm) in->deferred = {};
 }

@@ -44,6 +44,11 @@ struct alignas(16) Eight {
     }
 };
 
+// A block a row, with a thread for each chunk where they suffice.
+inline Grid grid_of_rows(const Stream &stream) {
+    return {stream.rows, MIN(ROUND_UP(stream.width / CHUNK, WARP), 1024)};
+}
+
 // If it `adds`, addend(chunk) is called once for each chunk of the row. A thread keeps its first chunk in
 // registers, so a block with a thread for every chunk makes one trip to memory.
 template <bool ZERO_CENTRED, typename Addend>

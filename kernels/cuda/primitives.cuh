@@ -29,6 +29,14 @@ inline __device__ int slot_of(const Batch &batch, int first_block, int position)
     return block * batch.block_size + (position & (batch.block_size - 1));
 }
 
+// The row and column of a grid's tile of that number. Neighbours go down a band of rows, so that they share
+// weights while the band's tokens stay in L2.
+inline __device__ int2 tile_in_bands(int number, int rows, int columns, int band) {
+    const int first = number / (band * columns) * band, inside = number - first * columns,
+              height = min(band, rows - first);
+    return {first + inside % height, inside / height};
+}
+
 inline __device__ float widen(Bf16 value) {
     return __uint_as_float((uint32_t)value << 16);
 }

@@ -51,9 +51,8 @@ static __global__ __launch_bounds__(1024) void add_norm(Bf16 *normed, float *res
 
 static void normalize(CudaDevice *device, Stream *out, float *residual, const Bf16 *addend,
                       const int32_t *picks, const Norm *norm) {
-    int threads = MIN(ROUND_UP(out->width / CHUNK, WARP), 1024);
     with_flag(norm->zero_centred, [&](auto centred) {
-        launch<add_norm<centred()>>(device, {out->rows, threads}, out->normed, residual, addend, picks,
+        launch<add_norm<centred()>>(device, grid_of_rows(*out), out->normed, residual, addend, picks,
                                     out->width, *norm);
     });
     out->deferred = {};

@@ -28,10 +28,8 @@ struct Swiglu {
 
     // This block's first token, and the first weight row.
     __device__ int2 corner(int square) const {
-        const int across = CEIL_DIV(outputs, SIDE), first = square / (band * across) * band;
-        const int height = min(band, CEIL_DIV(tokens, SIDE) - first), inside = square - first * across;
-        return {(first + inside % height) * SIDE + (int)blockIdx.x % PAIR * BLOCK_TOKENS,
-                inside / height * SIDE};
+        const int2 place = tile_in_bands(square, CEIL_DIV(tokens, SIDE), CEIL_DIV(outputs, SIDE), band);
+        return {place.x * SIDE + (int)blockIdx.x % PAIR * BLOCK_TOKENS, place.y * SIDE};
     }
 };
 

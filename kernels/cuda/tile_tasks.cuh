@@ -18,7 +18,6 @@ struct DenseTasks {
     float *sums;            // [parts, tokens, outputs], if there are several
     const float *input_scales;
 
-    // Neighbours take the same weights for a band of tokens, which stays in L2.
     __device__ TileTask task(int number) const {
         const int part = number % parts, first_output = corner(number).y;
         TileTask task = {job.epilogue,
@@ -47,10 +46,9 @@ struct DenseTasks {
     // The first token and output.
     __device__ int2 corner(int number) const {
         constexpr int BAND = 16;
-        const int tile = number / parts, across = CEIL_DIV(job.linear.outputs, tile_outputs),
-                  first = tile / (BAND * across) * BAND, inside = tile - first * across;
-        const int height = min(BAND, CEIL_DIV(job.tokens, tile_tokens) - first);
-        return {(first + inside % height) * tile_tokens, inside / height * tile_outputs};
+        const int2 place = tile_in_bands(number / parts, CEIL_DIV(job.tokens, tile_tokens),
+                                         CEIL_DIV(job.linear.outputs, tile_outputs), BAND);
+        return {place.x * tile_tokens, place.y * tile_outputs};
     }
 };
 
