@@ -1,12 +1,12 @@
-// Finds a model's chat templates and special tokens, and does what transformers does around rendering.
+// Finds a model's chat templates, and does what transformers does around rendering.
 #include "models/chat_template.h"
 
 #include "base/file.h"
 #include "base/json_values.h"
 #include "base/numbers.h"
-#include "base/settings.h"
 #include "models/jinja/jinja.h"
 #include "models/jinja/text.h"
+#include "models/tokenizer/config.h"
 
 // Put after the final message to find where it ends in the prompt. Templates can see it, so it is the
 // same as transformers'. The space shows whether the template trims.
@@ -148,34 +148,6 @@ static bool shows_text(const ChatTemplate *template, int index, bool as_parts) {
     return shown;
 }
 
-// A file that is not there reads as NULL.
-static bool read_settings(Arena *arena, const char *folder, const char *name, const Json **settings,
-                          Error *error) {
-    const char *path = str_format(arena, "%s/%s", folder, name);
-    *settings = NULL;
-    if (!file_exists(path)) return true;
-    return (*settings = settings_read_file(arena, path, error));
-}
-
-// Every key that ends in _token, and all of extra_special_tokens if those have names.
-static const Json *collect_special_tokens(Arena *arena, const Json *settings) {
-    const Json *extra = json_get(settings, "extra_special_tokens");
-    if (!json_is(extra, JSON_OBJECT)) extra = NULL;
-    Json *tokens = ARENA_NEW(arena, Json, json_count(settings) + json_count(extra));
-    size_t count = 0;
-    const Json *sources[] = {settings, extra};
-    for (int i = 0; i < 2; i++) {
-        JSON_FOR_EACH (member, sources[i]) {
-            const Json *text = member->type == JSON_OBJECT ? json_get(member, "content") : member;
-            if (!json_is(text, JSON_STRING) || (i == 0 && !str_ends_with(member->key, STR("_token"))))
-                continue;
-            tokens[count++] = (Json){JSON_STRING, member->key, .string = text->string};
-        }
-    }
-    Json object = json_of_items(JSON_OBJECT, tokens, count);
-    return ARENA_COPY(arena, &object, 1);
-}
-
 typedef struct {
     const char *origin; // for messages; NULL if there is no such template
     Str text;
@@ -231,32 +203,19 @@ static bool choose_source(Arena *arena, const char *folder, const Json *config, 
                 replacement));
 }
 
-static bool read_config(Arena *arena, const char *folder, const Json **config, const Json **special_tokens,
-                        Error *error) {
-    const Json *legacy = NULL;
-    if (!read_settings(arena, folder, "tokenizer_config.json", config, error)) return false;
-    // transformers reads this file only beside a config of the old form, which it then overrides.
-    if (!json_get(*config, "added_tokens_decoder") &&
-        !read_settings(arena, folder, "special_tokens_map.json", &legacy, error))
-        return false;
-    *special_tokens = collect_special_tokens(arena, json_merge(arena, *config, legacy));
-    return true;
-}
-
 const Json *chat_template_settings(Arena *arena, const char *folder, const char *replacement, Error *error) {
-    const Json *config, *special_tokens;
+    const Json *config = tokenizer_config_read(arena, folder, error);
     Source source = {0};
-    if (!read_config(arena, folder, &config, &special_tokens, error) ||
-        !choose_source(arena, folder, config, replacement, DEFAULT, &source, error))
-        return NULL;
-    return json_with(arena, json_merge(arena, config, special_tokens), "chat_template",
-                     source.origin ? json_of_string(source.text) : or_null(NULL));
+    if (!config || !choose_source(arena, folder, config, replacement, DEFAULT, &source, error)) return NULL;
+    return json_with(arena, json_merge(arena, config, tokenizer_config_named_tokens(arena, config)),
+                     "chat_template", source.origin ? json_of_string(source.text) : or_null(NULL));
 }
 
 static bool load(ChatTemplate *template, const char *folder, const char *replacement, Error *error) {
     Arena *arena = &template->arena;
-    const Json *config;
-    if (!read_config(arena, folder, &config, &template->special_tokens, error)) return false;
+    const Json *config = tokenizer_config_read(arena, folder, error);
+    if (!config) return false;
+    template->special_tokens = tokenizer_config_named_tokens(arena, config);
     for (int i = 0; i < (replacement ? 1 : VARIANT_COUNT); i++) {
         Source source = {0};
         if (!choose_source(arena, folder, config, replacement, i, &source, error)) return false;

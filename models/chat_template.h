@@ -7,9 +7,9 @@
 
 typedef struct ChatTemplate ChatTemplate;
 
-// Takes the template from `replacement` (a file's path, or Jinja text) unless that is NULL, else from
-// the folder's chat_template.jinja or tokenizer_config.json, which also names the special tokens.
-// A model with no template is no error: *template is then NULL.
+// Takes the template from `replacement` (a file's path, Jinja text or a template's name) unless that is
+// NULL, else from the folder's chat_template.jinja or tokenizer_config.json, which also names the special
+// tokens. A model with no template is no error: *template is then NULL.
 bool chat_template_load(const char *folder, const char *replacement, ChatTemplate **template, Error *error);
 void chat_template_free(ChatTemplate *template);
 // tokenizer_config.json, with its special tokens as text and the default template that the above would take.

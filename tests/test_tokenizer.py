@@ -317,10 +317,18 @@ def test_old_spelling_with_a_byte_order_mark(tmp_path):
     check_random(tmp_path, tokenizer, 100)
 
 
-@pytest.mark.parametrize("make", [byte_level, functools.partial(metaspace, "first", False)])
-def test_config_is_read_as_transformers_reads_it(make, tmp_path):
+def check_with_transformers(folder):
     from transformers import AutoTokenizer
 
+    reference = AutoTokenizer.from_pretrained(folder)
+    check_random(folder, reference.backend_tokenizer, 200)
+    facts = ask(folder, [{}])[0]
+    assert (facts["size"], facts["eos"]) == (len(reference), reference.eos_token_id)
+    assert facts["special"] == [i for i, token in reference.added_tokens_decoder.items() if token.special]
+
+
+@pytest.mark.parametrize("make", [byte_level, functools.partial(metaspace, "first", False)])
+def test_config_is_read_as_transformers_reads_it(make, tmp_path):
     size = save(make(), tmp_path).get_vocab_size()
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -338,11 +346,19 @@ def test_config_is_read_as_transformers_reads_it(make, tmp_path):
         },
     }
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    reference = AutoTokenizer.from_pretrained(tmp_path)
-    check_random(tmp_path, reference.backend_tokenizer, 200)
-    facts = ask(tmp_path, [{}])[0]
-    assert (facts["size"], facts["eos"]) == (len(reference), reference.eos_token_id)
-    assert facts["special"] == [i for i, token in reference.added_tokens_decoder.items() if token.special]
+    check_with_transformers(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "config", [{}, {"eos_token": "<s>"}, {"eos_token": "<s>", "added_tokens_decoder": {}}]
+)
+def test_the_old_token_map_counts_beside_an_old_config(config, tmp_path):
+    save(byte_level(), tmp_path)
+    config = config | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    old = {"eos_token": {"content": "</s>", "normalized": False}, "pad_token": "<pad>"}
+    (tmp_path / "special_tokens_map.json").write_text(json.dumps(old))
+    check_with_transformers(tmp_path)
 
 
 DOUBLING = {"type": "Replace", "pattern": {"String": "a"}, "content": "aa"}

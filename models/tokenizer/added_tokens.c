@@ -3,6 +3,7 @@
 
 #include "base/numbers.h"
 #include "base/utf8.h"
+#include "models/tokenizer/config.h"
 #include "models/tokenizer/unicode.h"
 
 enum { LONGEST_TOKEN = 1024 }; // bounds the work at each byte of a text
@@ -18,14 +19,13 @@ typedef struct TrieNode {
 static const char *const token_names[] = {"bos_token", "eos_token", "unk_token", "sep_token",
                                           "pad_token", "cls_token", "mask_token"};
 
-// An entry is a string, or an object with "content".
 static Str content_of(const Json *entry) {
-    return json_string(json_is(entry, JSON_OBJECT) ? json_get(entry, "content") : entry);
+    return json_string(tokenizer_config_token(entry));
 }
 
 static AddedToken read_token(const Json *entry) {
     bool special = component_flag(entry, "special", json_is(entry, JSON_STRING));
-    return (AddedToken){.content = content_of(entry),
+    return (AddedToken){.text = content_of(entry),
                         .special = special,
                         .normalized = component_flag(entry, "normalized", !special),
                         .single_word = component_flag(entry, "single_word", false),
@@ -33,11 +33,17 @@ static AddedToken read_token(const Json *entry) {
                         .strips_right = component_flag(entry, "rstrip", false)};
 }
 
+typedef struct {
+    AddedTokens *added;
+    const Vocabulary *vocabulary;
+    Map places; // in the tokens, by content
+} Gathering;
+
 // The files' ids are not read: as in the `tokenizers` library, a new token takes the next one.
-static void add(AddedTokens *added, const Vocabulary *vocabulary, AddedToken token) {
-    if (!token.content.size) return;
-    token.content = str_copy(&added->arena, token.content);
-    int32_t *place = map_entry(&added->places, token.content);
+static void add(Gathering *gathering, AddedToken token) {
+    if (!token.text.size) return;
+    AddedTokens *added = gathering->added;
+    int32_t *place = map_entry(&gathering->places, token.text);
     if (*place != MAP_ABSENT) {
         AddedToken *earlier = &added->tokens.items[*place];
         token.id = earlier->id;
@@ -45,7 +51,7 @@ static void add(AddedTokens *added, const Vocabulary *vocabulary, AddedToken tok
         *earlier = token;
         return;
     }
-    token.id = map_get(&vocabulary->ids, token.content);
+    token.id = map_get(&gathering->vocabulary->ids, token.text);
     if (token.id == NO_TOKEN) token.id = added->next_id++;
     *place = (int32_t)added->tokens.count;
     ARRAY_PUSH(&added->tokens, token);
@@ -64,38 +70,48 @@ static int compare_numeric_keys(const void *a, const void *b) {
     return (first > second) - (first < second);
 }
 
-static void add_from_decoder(AddedTokens *added, const Vocabulary *vocabulary, const Json *config) {
+static void add_from_decoder(Gathering *gathering, const Json *config) {
     const Json *decoder = json_get(config, "added_tokens_decoder");
     if (!json_is(decoder, JSON_OBJECT)) return;
     Json *entries = memcpy(NEW(Json, decoder->count), decoder->items, decoder->count * sizeof(Json));
     qsort(entries, decoder->count, sizeof *entries, compare_numeric_keys);
     for (size_t i = 0; i < decoder->count; i++) {
         AddedToken token = read_token(&entries[i]);
-        if (map_get(&added->places, token.content) == MAP_ABSENT)
-            token.special |= is_named(config, token.content);
-        add(added, vocabulary, token);
+        if (map_get(&gathering->places, token.text) == MAP_ABSENT)
+            token.special |= is_named(config, token.text);
+        add(gathering, token);
     }
     free(entries);
 }
 
-static void add_special_if_new(AddedTokens *added, const Vocabulary *vocabulary, const Json *entry) {
+static void add_special_if_new(Gathering *gathering, const Json *entry) {
     AddedToken token = read_token(entry);
     token.special = true;
-    if (map_get(&added->places, token.content) == MAP_ABSENT) add(added, vocabulary, token);
+    if (map_get(&gathering->places, token.text) == MAP_ABSENT) add(gathering, token);
 }
 
-static void add_from_config(AddedTokens *added, const Vocabulary *vocabulary, const Json *config) {
-    add_from_decoder(added, vocabulary, config);
+static void add_from_config(Gathering *gathering, const Json *config) {
+    add_from_decoder(gathering, config);
     for (size_t i = 0; i < COUNT_OF(token_names); i++) {
-        add_special_if_new(added, vocabulary, json_get(config, token_names[i]));
+        add_special_if_new(gathering, json_get(config, token_names[i]));
     }
     JSON_FOR_EACH (member, config) {
-        if (str_ends_with(member->key, STR("_token"))) add_special_if_new(added, vocabulary, member);
+        if (str_ends_with(member->key, STR("_token"))) add_special_if_new(gathering, member);
     }
     const Json *extras = json_get(config, "extra_special_tokens");
     JSON_FOR_EACH (extra, extras ? extras : json_get(config, "additional_special_tokens")) {
-        add_special_if_new(added, vocabulary, extra);
+        add_special_if_new(gathering, extra);
     }
+}
+
+static void gather(AddedTokens *added, const Json *list, const Json *config, const Vocabulary *vocabulary) {
+    Gathering gathering = {.added = added, .vocabulary = vocabulary};
+    added->next_id = (int32_t)vocabulary->ids.count;
+    JSON_FOR_EACH (entry, list) add(&gathering, read_token(entry));
+    add_from_config(&gathering, config);
+    int32_t place = map_get(&gathering.places, content_of(json_get(config, "eos_token")));
+    added->eos = place == MAP_ABSENT ? NO_TOKEN : added->tokens.items[place].id;
+    map_free(&gathering.places);
 }
 
 static int32_t find_sibling(const AddedTokens *added, int32_t node, char byte) {
@@ -123,18 +139,14 @@ static void insert(AddedTokens *added, int32_t place) {
 }
 
 bool added_tokens_load(AddedTokens *added, const Json *list, const Json *config, const Vocabulary *vocabulary,
-                       const Normalizer *normalizer, Error *error) {
-    added->next_id = (int32_t)vocabulary->ids.count;
-    JSON_FOR_EACH (entry, list) add(added, vocabulary, read_token(entry));
-    add_from_config(added, vocabulary, config);
-
+                       const Normalizer *normalizer, Arena *arena, Error *error) {
+    gather(added, list, config, vocabulary);
     ARRAY_PUSH(&added->nodes, (TrieNode){0}); // NO_NODE
     for (size_t place = 0; place < added->tokens.count; place++) {
         AddedToken *token = &added->tokens.items[place];
         Buffer storage = {0};
-        Str text =
-            token->normalized ? normalizer_apply(normalizer, token->content, &storage) : token->content;
-        token->text = str_copy(&added->arena, text);
+        if (token->normalized) token->text = normalizer_apply(normalizer, token->text, &storage);
+        token->text = str_copy(arena, token->text);
         buffer_free(&storage);
         if (!token->text.size || token->text.size > LONGEST_TOKEN) {
             return error_set(error, "added token %d has %zu bytes; it must have from 1 to %d", token->id,
@@ -148,15 +160,8 @@ bool added_tokens_load(AddedTokens *added, const Json *list, const Json *config,
 
 void added_tokens_free(AddedTokens *added) {
     free(added->tokens.items);
-    map_free(&added->places);
     free(added->nodes.items);
     pcre2_code_free(added->word_character);
-    arena_free(&added->arena);
-}
-
-int32_t added_tokens_named(const AddedTokens *added, const Json *config, const char *name) {
-    int32_t place = map_get(&added->places, content_of(json_get(config, name)));
-    return place == MAP_ABSENT ? NO_TOKEN : added->tokens.items[place].id;
 }
 
 static const AddedToken *longest_at(const AddedTokenSearch *search, size_t at) {

@@ -6,8 +6,7 @@
 #include "models/tokenizer/vocabulary.h"
 
 typedef struct {
-    Str content;
-    Str text; // what is matched and decoded: the content, normalized if the token asks for that
+    Str text; // what is matched and decoded: its content, normalized if the token asks for that
     int32_t id;
     bool special, normalized, single_word, strips_left, strips_right;
 } AddedToken;
@@ -17,20 +16,17 @@ typedef enum { RAW_TEXT, NORMALIZED_TEXT } TextForm;
 
 typedef struct {
     ARRAY(AddedToken) tokens;
-    Map places;      // in `tokens`, by content
-    int32_t next_id; // one more than the largest id, the model's included
+    int32_t eos;     // the id of the config's eos_token, or NO_TOKEN
+    int32_t next_id; // for a token that the model lacks
     ARRAY(struct TrieNode) nodes;
     int32_t roots[2][256]; // by form and first byte
     Pattern *word_character;
-    Arena arena;
 } AddedTokens;
 
-// `list` is tokenizer.json's "added_tokens". `config` is tokenizer_config.json or NULL, and may add more.
+// `list` is tokenizer.json's "added_tokens". `config`, from tokenizer_config_read, may add more.
 bool added_tokens_load(AddedTokens *added, const Json *list, const Json *config, const Vocabulary *vocabulary,
-                       const Normalizer *normalizer, Error *error);
+                       const Normalizer *normalizer, Arena *arena, Error *error);
 void added_tokens_free(AddedTokens *added);
-// The id of a token that the config names, such as "eos_token", or NO_TOKEN.
-int32_t added_tokens_named(const AddedTokens *added, const Json *config, const char *name);
 
 // A walk through one text. Set the first four fields; zero the rest.
 typedef struct {

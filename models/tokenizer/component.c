@@ -1,9 +1,6 @@
-// What several stages of tokenizer.json have in common.
 #include "models/tokenizer/component.h"
 
 #include "base/utf8.h"
-
-enum { MOST_COMPONENTS = 16 }; // bounds how deep a stage recurses
 
 typedef struct {
     const Json *items[MOST_COMPONENTS];
@@ -27,11 +24,12 @@ static bool flatten(const Json *component, const char *list_key, Components *fla
 }
 
 bool components_read(const Json *component, const char *list_key, ComponentReader *read, void *stage,
-                     Error *error) {
+                     Arena *arena, Error *error) {
     Components flat = {0};
     if (component && !flatten(component, list_key, &flat, error)) return false;
     for (size_t i = 0; i < flat.count; i++) {
-        if (!read(stage, json_string(json_get(flat.items[i], "type")), flat.items[i], error)) return false;
+        if (!read(stage, json_string(json_get(flat.items[i], "type")), flat.items[i], arena, error))
+            return false;
     }
     return true;
 }

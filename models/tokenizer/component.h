@@ -5,12 +5,14 @@
 
 // In bytes. With the limits on repeated steps, it keeps a file from making a text grow without bound.
 enum { LONGEST_INSERTION = 8 };
+enum { MOST_COMPONENTS = 16 }; // bounds how deep a stage recurses
 
-typedef bool ComponentReader(void *stage, Str type, const Json *component, Error *error);
+// A stage keeps what is of a fixed size in the arena, which is the tokenizer's.
+typedef bool ComponentReader(void *stage, Str type, const Json *component, Arena *arena, Error *error);
 
 // Calls `read` on each component in order. A Sequence keeps its members under `list_key`.
 bool components_read(const Json *component, const char *list_key, ComponentReader *read, void *stage,
-                     Error *error);
+                     Arena *arena, Error *error);
 bool component_refuse(Str type, const char *supported, Error *error);
 
 static inline bool component_flag(const Json *component, const char *key, bool fallback) {

@@ -16,7 +16,6 @@ typedef struct {
     bool first_drops_marks; // Metaspace
     bool joins_with_spaces; // there is no decoder
     bool byte_level, byte_fallback, strips_space;
-    Arena *arena;
 } Recipe;
 
 static bool advance(Recipe *recipe, Progress progress, Str type, Error *error) {
@@ -39,15 +38,15 @@ static bool read_strip(Recipe *recipe, const Json *component, Error *error) {
     return true;
 }
 
-static bool read_step(void *stage, Str type, const Json *component, Error *error) {
+static bool read_step(void *stage, Str type, const Json *component, Arena *arena, Error *error) {
     Recipe *recipe = stage;
     if (str_is(type, "Replace")) {
         return advance(recipe, REPLACED, type, error) &&
-               replacement_read(&recipe->replacement, component, recipe->arena, error);
+               replacement_read(&recipe->replacement, component, arena, error);
     }
     if (str_is(type, "Metaspace")) {
         Metaspace metaspace;
-        if (!metaspace_read(&metaspace, component, recipe->arena, error)) return false;
+        if (!metaspace_read(&metaspace, component, arena, error)) return false;
         recipe->replacement = (Replacement){metaspace.mark, STR(" ")};
         recipe->first_drops_marks = metaspace.prepend != PREPEND_NEVER;
         return advance(recipe, REPLACED, type, error);
@@ -70,7 +69,7 @@ static bool names_byte(Str text) {
            isxdigit((unsigned char)text.data[4]) && text.data[5] == '>';
 }
 
-static Piece spell(const Recipe *recipe, Replacement replacement, Str text, Buffer scratch[2]) {
+static Piece spell(const Recipe *recipe, Replacement replacement, Str text, Buffer scratch[2], Arena *arena) {
     Buffer *replaced = &scratch[0], *bytes = &scratch[1];
     buffer_truncate(replaced, 0);
     buffer_truncate(bytes, 0);
@@ -87,47 +86,43 @@ static Piece spell(const Recipe *recipe, Replacement replacement, Str text, Buff
     } else {
         buffer_append(bytes, text);
     }
-    return (Piece){.bytes = str_copy(recipe->arena, buffer_str(bytes)), .is_fallback_byte = is_fallback_byte};
+    return (Piece){.bytes = str_copy(arena, buffer_str(bytes)), .is_fallback_byte = is_fallback_byte};
 }
 
-static Piece make_piece(const Recipe *recipe, Str text, bool special, Buffer scratch[2]) {
-    Piece piece = spell(recipe, recipe->replacement, text, scratch);
+static Piece make_piece(const Recipe *recipe, Str text, bool special, Buffer scratch[2], Arena *arena) {
+    Piece piece = spell(recipe, recipe->replacement, text, scratch, arena);
     piece.special = special;
     piece.opening = piece.bytes;
     if (recipe->first_drops_marks) {
-        piece.opening = spell(recipe, (Replacement){recipe->replacement.from, STR("")}, text, scratch).bytes;
+        piece.opening =
+            spell(recipe, (Replacement){recipe->replacement.from, STR("")}, text, scratch, arena).bytes;
     }
     return piece;
 }
 
 bool decoder_load(Decoder *decoder, const Json *component, const Vocabulary *vocabulary,
-                  const AddedTokens *added, Error *error) {
-    Recipe recipe = {.joins_with_spaces = !component, .strips_space = !component, .arena = &decoder->arena};
-    if (!components_read(component, "decoders", read_step, &recipe, error))
-        return error_prefix(error, "decoder");
+                  const AddedTokens *added, Arena *arena, Error *error) {
+    Recipe recipe = {.joins_with_spaces = !component, .strips_space = !component};
+    if (!components_read(component, "decoders", read_step, &recipe, arena, error)) return false;
     if (recipe.first_drops_marks && recipe.strips_space) {
-        return error_set(error, "decoder: Strip is not supported after Metaspace");
+        return error_set(error, "Strip is not supported after Metaspace");
     }
     decoder->strips_space = recipe.strips_space;
     decoder->byte_fallback = recipe.byte_fallback;
     decoder->count = MAX(vocabulary->size, added->next_id);
-    decoder->pieces = ARENA_NEW(&decoder->arena, Piece, (size_t)decoder->count);
+    decoder->pieces = ARENA_NEW(arena, Piece, (size_t)decoder->count);
     Buffer scratch[2] = {0};
     for (int32_t id = 0; id < vocabulary->size; id++) {
         Str text = vocabulary->texts[id];
-        if (text.data) decoder->pieces[id] = make_piece(&recipe, text, false, scratch);
+        if (text.data) decoder->pieces[id] = make_piece(&recipe, text, false, scratch, arena);
     }
     for (size_t i = 0; i < added->tokens.count; i++) {
         const AddedToken *token = &added->tokens.items[i];
-        decoder->pieces[token->id] = make_piece(&recipe, token->text, token->special, scratch);
+        decoder->pieces[token->id] = make_piece(&recipe, token->text, token->special, scratch, arena);
     }
     buffer_free(&scratch[0]);
     buffer_free(&scratch[1]);
     return true;
-}
-
-void decoder_free(Decoder *decoder) {
-    arena_free(&decoder->arena);
 }
 
 const Piece *decoder_piece(const Decoder *decoder, int32_t id) {

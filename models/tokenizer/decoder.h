@@ -16,12 +16,10 @@ typedef struct {
     int32_t count;
     bool strips_space; // one, at the start of the text
     bool byte_fallback;
-    Arena arena;
 } Decoder;
 
 bool decoder_load(Decoder *decoder, const Json *component, const Vocabulary *vocabulary,
-                  const AddedTokens *added, Error *error);
-void decoder_free(Decoder *decoder);
+                  const AddedTokens *added, Arena *arena, Error *error);
 // NULL for an unknown id.
 const Piece *decoder_piece(const Decoder *decoder, int32_t id);
 

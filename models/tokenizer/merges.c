@@ -61,10 +61,10 @@ static bool add_rule(Merges *merges, const Json *entry, uint32_t rank, const Map
     return true;
 }
 
-bool merges_load(Merges *merges, const Json *list, const Vocabulary *vocabulary, Error *error) {
+bool merges_load(Merges *merges, const Json *list, const Vocabulary *vocabulary, Arena *arena, Error *error) {
     if (!json_is(list, JSON_ARRAY)) return error_set(error, "\"merges\" must be a list");
     for (merges->capacity = 1; 2 * merges->capacity <= 3 * list->count;) merges->capacity *= 2;
-    merges->slots = NEW(MergeSlot, merges->capacity);
+    merges->slots = ARENA_NEW(arena, MergeSlot, merges->capacity);
     merges->seed = hash_bytes(0, STR(""));
     Buffer joined = {0};
     bool ok = true;
@@ -74,10 +74,6 @@ bool merges_load(Merges *merges, const Json *list, const Vocabulary *vocabulary,
     }
     buffer_free(&joined);
     return ok;
-}
-
-void merges_free(Merges *merges) {
-    free(merges->slots);
 }
 
 static void heap_push(MergeScratch *scratch, uint64_t key) {

@@ -13,8 +13,7 @@ typedef struct {
     bool can_join[256][256];
 } Merges;
 
-bool merges_load(Merges *merges, const Json *list, const Vocabulary *vocabulary, Error *error);
-void merges_free(Merges *merges);
+bool merges_load(Merges *merges, const Json *list, const Vocabulary *vocabulary, Arena *arena, Error *error);
 
 // One thread's memory for merging. Zero is ready.
 typedef struct {

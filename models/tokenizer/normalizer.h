@@ -11,12 +11,11 @@ typedef struct {
 
 // Zero changes nothing.
 typedef struct {
-    ARRAY(NormalizerStep) steps;
+    NormalizerStep steps[MOST_COMPONENTS];
+    size_t count;
     bool lengthens; // a Replace does
-    Arena arena;
 } Normalizer;
 
-bool normalizer_load(Normalizer *normalizer, const Json *component, Error *error);
-void normalizer_free(Normalizer *normalizer);
+bool normalizer_load(Normalizer *normalizer, const Json *component, Arena *arena, Error *error);
 // The result is the text itself, or lives in `storage`.
 Str normalizer_apply(const Normalizer *normalizer, Str text, Buffer *storage);

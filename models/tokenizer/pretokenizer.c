@@ -56,18 +56,18 @@ static bool read_byte_level(Pretokenizer *pretokenizer, const Json *component, E
     return true;
 }
 
-static bool read_metaspace(Pretokenizer *pretokenizer, const Json *component, Error *error) {
+static bool read_metaspace(Pretokenizer *pretokenizer, const Json *component, Arena *arena, Error *error) {
     Step step = {.kind = STEP_MARK_SPACES};
-    if (!metaspace_read(&step.metaspace, component, &pretokenizer->arena, error)) return false;
+    if (!metaspace_read(&step.metaspace, component, arena, error)) return false;
     ARRAY_PUSH(&pretokenizer->steps, step);
     return !component_flag(component, "split", true) ||
            add_split(pretokenizer, pattern_literal(step.metaspace.mark, error), MERGED_WITH_NEXT, false);
 }
 
-static bool read_steps(void *stage, Str type, const Json *component, Error *error) {
+static bool read_steps(void *stage, Str type, const Json *component, Arena *arena, Error *error) {
     if (str_is(type, "Split")) return read_split(stage, component, error);
     if (str_is(type, "ByteLevel")) return read_byte_level(stage, component, error);
-    if (str_is(type, "Metaspace")) return read_metaspace(stage, component, error);
+    if (str_is(type, "Metaspace")) return read_metaspace(stage, component, arena, error);
     if (str_is(type, "Digits")) {
         Str digits = component_flag(component, "individual_digits", false) ? STR(DIGIT) : STR(DIGIT "+");
         return add_split(stage, pattern_compile(digits, error), ISOLATED, false);
@@ -89,17 +89,15 @@ static bool check_growth(const Pretokenizer *pretokenizer, Error *error) {
            error_set(error, "a repeated ByteLevel or Metaspace is not supported");
 }
 
-bool pretokenizer_load(Pretokenizer *pretokenizer, const Json *component, Error *error) {
-    return (components_read(component, "pretokenizers", read_steps, pretokenizer, error) &&
-            check_growth(pretokenizer, error)) ||
-           error_prefix(error, "pre_tokenizer");
+bool pretokenizer_load(Pretokenizer *pretokenizer, const Json *component, Arena *arena, Error *error) {
+    return components_read(component, "pretokenizers", read_steps, pretokenizer, arena, error) &&
+           check_growth(pretokenizer, error);
 }
 
 void pretokenizer_free(Pretokenizer *pretokenizer) {
     for (size_t i = 0; i < pretokenizer->steps.count; i++)
         pcre2_code_free(pretokenizer->steps.items[i].pattern);
     free(pretokenizer->steps.items);
-    arena_free(&pretokenizer->arena);
 }
 
 typedef struct {

@@ -7,10 +7,9 @@
 // Zero leaves the text as one word.
 typedef struct {
     ARRAY(struct PretokenizerStep) steps;
-    Arena arena;
 } Pretokenizer;
 
-bool pretokenizer_load(Pretokenizer *pretokenizer, const Json *component, Error *error);
+bool pretokenizer_load(Pretokenizer *pretokenizer, const Json *component, Arena *arena, Error *error);
 void pretokenizer_free(Pretokenizer *pretokenizer);
 
 // `take` is given each word in order, never an empty one, and may not keep it.

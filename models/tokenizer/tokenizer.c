@@ -1,8 +1,8 @@
 // Loads the stages, and leads text through them: added tokens, normalizer, pre-tokenizer, model, template.
 #include "models/tokenizer/tokenizer.h"
 
-#include "base/file.h"
 #include "base/utf8.h"
+#include "models/tokenizer/config.h"
 #include "models/tokenizer/decoder.h"
 #include "models/tokenizer/pretokenizer.h"
 #include "models/tokenizer/word_model.h"
@@ -10,6 +10,7 @@
 enum { MOST_TEMPLATE_TOKENS = 64 }; // on each side of the text
 
 struct Tokenizer {
+    Arena arena;
     AddedTokens added;
     Normalizer normalizer;
     Pretokenizer pretokenizer;
@@ -17,7 +18,6 @@ struct Tokenizer {
     Decoder decoder;
     Tokens before_text, after_text; // the template's
     bool has_template;
-    int32_t eos;
 };
 
 static bool read_template_token(const Tokenizer *tokenizer, const Json *component, const Json *item,
@@ -36,7 +36,8 @@ static bool read_template_token(const Tokenizer *tokenizer, const Json *componen
            error_set(error, "the template may put at most %d tokens on each side", MOST_TEMPLATE_TOKENS);
 }
 
-static bool read_post_processor(void *stage, Str type, const Json *component, Error *error) {
+static bool read_post_processor(void *stage, Str type, const Json *component, Arena *arena, Error *error) {
+    (void)arena;
     Tokenizer *tokenizer = stage;
     if (str_is(type, "ByteLevel")) return true; // it changes only offsets
     if (!str_is(type, "TemplateProcessing"))
@@ -56,36 +57,34 @@ static bool read_post_processor(void *stage, Str type, const Json *component, Er
 }
 
 static bool read_stages(Tokenizer *tokenizer, const Json *file, const Json *config, Error *error) {
+    Arena *arena = &tokenizer->arena;
     const Vocabulary *vocabulary = &tokenizer->model.vocabulary;
     if (!json_get(file, "model")) return error_set(error, "\"model\" is missing, so this is not a tokenizer");
     if (json_is_true(json_get(config, "split_special_tokens"))) {
         return error_set(error, "split_special_tokens in tokenizer_config.json is not supported");
     }
-    return normalizer_load(&tokenizer->normalizer, json_get(file, "normalizer"), error) &&
-           pretokenizer_load(&tokenizer->pretokenizer, json_get(file, "pre_tokenizer"), error) &&
-           word_model_load(&tokenizer->model, json_get(file, "model"), error) &&
-           added_tokens_load(&tokenizer->added, json_get(file, "added_tokens"), config, vocabulary,
-                             &tokenizer->normalizer, error) &&
-           decoder_load(&tokenizer->decoder, json_get(file, "decoder"), vocabulary, &tokenizer->added,
-                        error) &&
-           (components_read(json_get(file, "post_processor"), "processors", read_post_processor, tokenizer,
-                            error) ||
-            error_prefix(error, "post_processor"));
+    if (!normalizer_load(&tokenizer->normalizer, json_get(file, "normalizer"), arena, error))
+        return error_prefix(error, "normalizer");
+    if (!pretokenizer_load(&tokenizer->pretokenizer, json_get(file, "pre_tokenizer"), arena, error))
+        return error_prefix(error, "pre_tokenizer");
+    if (!word_model_load(&tokenizer->model, json_get(file, "model"), arena, error))
+        return error_prefix(error, "model");
+    if (!added_tokens_load(&tokenizer->added, json_get(file, "added_tokens"), config, vocabulary,
+                           &tokenizer->normalizer, arena, error))
+        return false;
+    if (!decoder_load(&tokenizer->decoder, json_get(file, "decoder"), vocabulary, &tokenizer->added, arena,
+                      error))
+        return error_prefix(error, "decoder");
+    return components_read(json_get(file, "post_processor"), "processors", read_post_processor, tokenizer,
+                           arena, error) ||
+           error_prefix(error, "post_processor");
 }
 
 static bool read_folder(Tokenizer *tokenizer, const char *folder, Arena *scratch, Error *error) {
-    const char *config_path = str_format(scratch, "%s/tokenizer_config.json", folder);
-    const Json *config = NULL;
-    if (file_exists(config_path)) {
-        config = json_parse_file(scratch, config_path, error);
-        if (!config) return false;
-    }
     const char *path = str_format(scratch, "%s/tokenizer.json", folder);
-    const Json *file = json_parse_file(scratch, path, error);
-    if (!file) return false;
-    if (!read_stages(tokenizer, file, config, error)) return error_prefix(error, "%s", path);
-    tokenizer->eos = added_tokens_named(&tokenizer->added, config, "eos_token");
-    return true;
+    const Json *config = tokenizer_config_read(scratch, folder, error);
+    const Json *file = config ? json_parse_file(scratch, path, error) : NULL;
+    return file && (read_stages(tokenizer, file, config, error) || error_prefix(error, "%s", path));
 }
 
 Tokenizer *tokenizer_load(const char *folder, Error *error) {
@@ -101,12 +100,11 @@ Tokenizer *tokenizer_load(const char *folder, Error *error) {
 void tokenizer_free(Tokenizer *tokenizer) {
     if (!tokenizer) return;
     added_tokens_free(&tokenizer->added);
-    normalizer_free(&tokenizer->normalizer);
     pretokenizer_free(&tokenizer->pretokenizer);
-    word_model_free(&tokenizer->model);
-    decoder_free(&tokenizer->decoder);
+    map_free(&tokenizer->model.vocabulary.ids);
     free(tokenizer->before_text.items);
     free(tokenizer->after_text.items);
+    arena_free(&tokenizer->arena);
     free(tokenizer);
 }
 
@@ -115,7 +113,7 @@ int tokenizer_size(const Tokenizer *tokenizer) {
 }
 
 int32_t tokenizer_eos(const Tokenizer *tokenizer) {
-    return tokenizer->eos;
+    return tokenizer->added.eos;
 }
 
 bool tokenizer_is_special(const Tokenizer *tokenizer, int32_t id) {

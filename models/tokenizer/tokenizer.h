@@ -9,19 +9,19 @@
 typedef struct Tokenizer Tokenizer;
 typedef ARRAY(int32_t) Tokens;
 
-// Reads tokenizer.json and, if the folder has it, tokenizer_config.json.
+// Reads tokenizer.json and the settings beside it: see config.h.
 Tokenizer *tokenizer_load(const char *folder, Error *error);
 void tokenizer_free(Tokenizer *tokenizer);
 
 // One more than the largest id.
 int tokenizer_size(const Tokenizer *tokenizer);
-// The id of tokenizer_config.json's eos_token, or -1.
+// The id of the settings' eos_token, or -1.
 int32_t tokenizer_eos(const Tokenizer *tokenizer);
 bool tokenizer_is_special(const Tokenizer *tokenizer, int32_t id);
 // What the token adds in the middle of a text, perhaps part of a character. Empty for an unknown id.
 Str tokenizer_piece(const Tokenizer *tokenizer, int32_t id);
 
-// Appends the ids of valid UTF-8 text, in time linear in it. `add_special` adds the likes of BOS.
+// Appends the ids of valid UTF-8 text, in time n log n at worst. `add_special` adds the likes of BOS.
 bool tokenizer_encode(const Tokenizer *tokenizer, Str text, bool add_special, Tokens *out, Error *error);
 
 // Turns a stream of ids into text in whole characters. Set the first two fields; zero the rest.

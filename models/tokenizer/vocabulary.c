@@ -3,7 +3,7 @@
 
 #include "base/numbers.h"
 
-bool vocabulary_load(Vocabulary *vocabulary, const Json *vocab, Error *error) {
+bool vocabulary_load(Vocabulary *vocabulary, const Json *vocab, Arena *arena, Error *error) {
     if (!json_is(vocab, JSON_OBJECT)) return error_set(error, "\"vocab\" must map tokens to ids");
     size_t bytes = 0;
     JSON_FOR_EACH (entry, vocab) {
@@ -14,8 +14,8 @@ bool vocabulary_load(Vocabulary *vocabulary, const Json *vocab, Error *error) {
         vocabulary->size = MAX(vocabulary->size, (int32_t)entry->integer + 1);
         bytes += entry->key.size;
     }
-    vocabulary->texts = ARENA_NEW(&vocabulary->arena, Str, (size_t)vocabulary->size);
-    char *packed = ARENA_NEW(&vocabulary->arena, char, bytes + 1); // close together, for the cache's sake
+    vocabulary->texts = ARENA_NEW(arena, Str, (size_t)vocabulary->size);
+    char *packed = ARENA_NEW(arena, char, bytes + 1); // close together, for the cache's sake
     JSON_FOR_EACH (entry, vocab) {
         Str *text = &vocabulary->texts[entry->integer];
         if (text->data) return error_set(error, "two tokens have the id %d", (int)entry->integer);
@@ -24,9 +24,4 @@ bool vocabulary_load(Vocabulary *vocabulary, const Json *vocab, Error *error) {
         *map_entry(&vocabulary->ids, *text) = (int32_t)entry->integer;
     }
     return true;
-}
-
-void vocabulary_free(Vocabulary *vocabulary) {
-    map_free(&vocabulary->ids);
-    arena_free(&vocabulary->arena);
 }

@@ -7,11 +7,9 @@
 enum { NO_TOKEN = MAP_ABSENT, MOST_TOKENS = 1 << 22 };
 
 typedef struct {
-    Map ids;
+    Map ids;      // release with map_free
     Str *texts;   // an unused id's data is NULL
     int32_t size; // one more than the largest id
-    Arena arena;
 } Vocabulary;
 
-bool vocabulary_load(Vocabulary *vocabulary, const Json *vocab, Error *error);
-void vocabulary_free(Vocabulary *vocabulary);
+bool vocabulary_load(Vocabulary *vocabulary, const Json *vocab, Arena *arena, Error *error);

@@ -11,7 +11,6 @@ enum { CODE_POINTS = 0x110000 };
 
 static void index_characters(WordModel *model, bool byte_fallback) {
     const Vocabulary *vocabulary = &model->vocabulary;
-    model->character_ids = NEW(int32_t, CODE_POINTS);
     for (int32_t id = 0; id < vocabulary->size; id++) {
         Str text = vocabulary->texts[id];
         int32_t code_point;
@@ -25,7 +24,7 @@ static void index_characters(WordModel *model, bool byte_fallback) {
     }
 }
 
-static bool read_bpe(WordModel *model, const Json *component, Error *error) {
+static bool read_bpe(WordModel *model, const Json *component, Arena *arena, Error *error) {
     const Json *dropout = json_get(component, "dropout");
     if (json_is_number(dropout) && dropout->number != 0) return error_set(error, "dropout is not supported");
     if (json_string(json_get(component, "continuing_subword_prefix")).size ||
@@ -34,33 +33,23 @@ static bool read_bpe(WordModel *model, const Json *component, Error *error) {
     }
     model->whole_words_first = component_flag(component, "ignore_merges", false);
     model->fuse_unknown = component_flag(component, "fuse_unk", false);
-    model->merges_to_own = NEW(atomic_bool, (size_t)model->vocabulary.size);
+    model->merges_to_own = ARENA_NEW(arena, atomic_bool, (size_t)model->vocabulary.size);
+    model->character_ids = ARENA_NEW(arena, int32_t, CODE_POINTS);
     index_characters(model, component_flag(component, "byte_fallback", false));
-    return merges_load(&model->merges, json_get(component, "merges"), &model->vocabulary, error);
+    return merges_load(&model->merges, json_get(component, "merges"), &model->vocabulary, arena, error);
 }
 
-static bool read_model(WordModel *model, const Json *component, Error *error) {
+bool word_model_load(WordModel *model, const Json *component, Arena *arena, Error *error) {
     Str type = json_string(json_get(component, "type"));
     bool is_bpe =
         type.size ? str_is(type, "BPE") : json_get(component, "merges") != NULL; // as in GPT-2's file
     model->whole_words_only = str_is(type, "WordLevel");
     if (!is_bpe && !model->whole_words_only) return component_refuse(type, "BPE, WordLevel", error);
-    if (!vocabulary_load(&model->vocabulary, json_get(component, "vocab"), error)) return false;
+    if (!vocabulary_load(&model->vocabulary, json_get(component, "vocab"), arena, error)) return false;
     const Json *unknown = json_get(component, "unk_token");
     model->needs_unknown = unknown != NULL;
     model->unknown_id = unknown ? map_get(&model->vocabulary.ids, json_string(unknown)) : NO_TOKEN;
-    return !is_bpe || read_bpe(model, component, error);
-}
-
-bool word_model_load(WordModel *model, const Json *component, Error *error) {
-    return read_model(model, component, error) || error_prefix(error, "model");
-}
-
-void word_model_free(WordModel *model) {
-    vocabulary_free(&model->vocabulary);
-    merges_free(&model->merges);
-    free(model->character_ids);
-    free(model->merges_to_own);
+    return !is_bpe || read_bpe(model, component, arena, error);
 }
 
 // The id of the text's first character, or NO_TOKEN.

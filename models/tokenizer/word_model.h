@@ -18,7 +18,6 @@ typedef struct {
     atomic_bool *merges_to_own; // by id: merging the token's text was seen to give the token
 } WordModel;
 
-bool word_model_load(WordModel *model, const Json *component, Error *error);
-void word_model_free(WordModel *model);
+bool word_model_load(WordModel *model, const Json *component, Arena *arena, Error *error);
 // False if the word needs the token for unknown text, and the vocabulary lacks it.
 bool word_model_encode(const WordModel *model, MergeScratch *scratch, Str word, Tokens *out);
