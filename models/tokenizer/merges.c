@@ -24,11 +24,27 @@ static uint64_t pack(uint32_t high, uint32_t low) {
     return (uint64_t)high << 32 | low;
 }
 
-static MergeSlot *find_slot(const Merges *merges, uint64_t pair) {
-    for (size_t i = random_at(merges->seed, pair);; i++) {
+static MergeSlot *find_slot(const Merges *merges, uint64_t pair, uint64_t hash) {
+    for (size_t i = hash;; i++) {
         MergeSlot *slot = &merges->slots[i & (merges->capacity - 1)];
         if (slot->pair == pair || slot->rule.rank == NO_RULE) return slot;
     }
+}
+
+static uint8_t mark_of(uint64_t hash) {
+    return (uint8_t)(1 << (hash >> 61));
+}
+
+static void put_rule(Merges *merges, int32_t left, int32_t right, Rule rule) {
+    uint64_t pair = pack((uint32_t)left, (uint32_t)right), hash = random_at(merges->seed, pair);
+    merges->marks[hash & (merges->capacity - 1)] |= mark_of(hash);
+    *find_slot(merges, pair, hash) = (MergeSlot){pair, rule};
+}
+
+static Rule find_rule(const Merges *merges, int32_t left, int32_t right) {
+    uint64_t pair = pack((uint32_t)left, (uint32_t)right), hash = random_at(merges->seed, pair);
+    if (!(merges->marks[hash & (merges->capacity - 1)] & mark_of(hash))) return (Rule){.rank = NO_RULE};
+    return find_slot(merges, pair, hash)->rule;
 }
 
 // A rule is written ["a", "b"] or "a b".
@@ -55,8 +71,7 @@ static bool add_rule(Merges *merges, const Json *entry, uint32_t rank, const Map
     int32_t left_id = map_get(ids, left), right_id = map_get(ids, right);
     int32_t merged = map_get(ids, buffer_str(joined));
     if (left_id == NO_TOKEN || right_id == NO_TOKEN || merged == NO_TOKEN) return false;
-    uint64_t pair = pack((uint32_t)left_id, (uint32_t)right_id);
-    *find_slot(merges, pair) = (MergeSlot){pair, {rank, merged}};
+    put_rule(merges, left_id, right_id, (Rule){rank, merged});
     merges->can_join[(uint8_t)left.data[left.size - 1]][(uint8_t)right.data[0]] = true;
     return true;
 }
@@ -65,6 +80,7 @@ bool merges_load(Merges *merges, const Json *list, const Vocabulary *vocabulary,
     if (!json_is(list, JSON_ARRAY)) return error_set(error, "\"merges\" must be a list");
     for (merges->capacity = 1; 2 * merges->capacity <= 3 * list->count;) merges->capacity *= 2;
     merges->slots = ARENA_NEW(arena, MergeSlot, merges->capacity);
+    merges->marks = ARENA_NEW(arena, uint8_t, merges->capacity);
     merges->seed = hash_bytes(0, STR(""));
     Buffer joined = {0};
     bool ok = true;
@@ -102,8 +118,7 @@ static void queue_rule(const Merges *merges, MergeScratch *scratch, int32_t plac
     Symbol *symbol = &scratch->symbols.items[place];
     symbol->rule.rank = NO_RULE;
     if (symbol->next == NO_SYMBOL) return;
-    uint64_t pair = pack((uint32_t)symbol->id, (uint32_t)scratch->symbols.items[symbol->next].id);
-    symbol->rule = find_slot(merges, pair)->rule;
+    symbol->rule = find_rule(merges, symbol->id, scratch->symbols.items[symbol->next].id);
     if (symbol->rule.rank != NO_RULE) heap_push(scratch, pack(symbol->rule.rank, (uint32_t)place));
 }
 

@@ -7,6 +7,9 @@
 typedef struct {
     struct MergeSlot *slots; // a hash table of pairs
     size_t capacity;
+    // A byte for each slot, with a bit for each pair that hashes to it. Unlike the table it fits the
+    // processor's cache, and it rules out most of the pairs that have no rule.
+    uint8_t *marks;
     uint64_t seed;
     // Whether any rule has a left token that ends in the first byte and a right one that starts with the
     // second.

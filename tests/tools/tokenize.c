@@ -3,12 +3,17 @@
 //   {"ids", "skip_special", "started"}   -> {"parts"}: the text after each id, and at the end
 //   {"piece"}                            -> {"hex"}: that id's bytes
 //   {}                                   -> {"size", "eos", "special", "seconds"}: the time is the load's
+// Seconds are the processor's, so that a busy machine changes them little.
 #include <stdio.h>
+#include <time.h>
 
-#include "base/clock.h"
 #include "base/json.h"
 #include "base/utf8.h"
 #include "models/tokenizer/tokenizer.h"
+
+static double processor_seconds(void) {
+    return (double)clock() / CLOCKS_PER_SEC;
+}
 
 static void write_ids(const char *key, Tokens *tokens, Buffer *reply) {
     buffer_printf(reply, "\"%s\":[", key);
@@ -20,10 +25,10 @@ static void write_ids(const char *key, Tokens *tokens, Buffer *reply) {
 static void encode(const Tokenizer *tokenizer, const Json *request, Buffer *reply) {
     Tokens tokens = {0};
     Error error;
-    double start = clock_seconds();
+    double start = processor_seconds();
     if (tokenizer_encode(tokenizer, json_string(json_get(request, "text")),
                          json_is_true(json_get(request, "add_special")), &tokens, &error)) {
-        buffer_printf(reply, "\"seconds\":%g,", clock_seconds() - start);
+        buffer_printf(reply, "\"seconds\":%g,", processor_seconds() - start);
     } else {
         buffer_append(reply, STR("\"error\":"));
         json_write_string(reply, str_from(error.message));
@@ -72,13 +77,13 @@ static void describe(const Tokenizer *tokenizer, double load_seconds, Buffer *re
 int main(int argc, char **argv) {
     if (argc != 2) die("usage: tokenize FOLDER");
     Error error;
-    double start = clock_seconds();
+    double start = processor_seconds();
     Tokenizer *tokenizer = tokenizer_load(argv[1], &error);
     if (!tokenizer) {
         fprintf(stderr, "%s\n", error.message);
         return 2; // die() would skip the leak check
     }
-    double load_seconds = clock_seconds() - start;
+    double load_seconds = processor_seconds() - start;
 
     char *line = NULL;
     size_t capacity = 0;
