@@ -175,7 +175,8 @@ TEMPLATES = r"""
 {% set a = numbers + [1] %}{% set b = a + [2] %}{{ a + [3], b, [4] + a, [5] + a, a[:2] + [6], a }}
 {% set x %}a{% set y = 1 %}{{ y }}{% endset %}{{ x }}{{ y }}
 {% filter upper | replace('A', 'b') %}a{% endfilter %}
-{% with a = 1, s = s | length %}{{ a, s }}{% endwith %}{{ a }} ; {% print 1 %} ; {% if 1: %}a{% endif %}
+{% with a = 1, s = s | length %}{{ a, s }}{% endwith %}{{ a }} ; {% print 1, s %}
+{% if 1: %}a{% endif %}
 {% generation %}{% set x = 1 %}a{% endgeneration %}{{ x }}
 {% if false %}{{ s | nothing }}{% endif %}{{ 1 if 1 else s | nothing }}
 {% macro m(a, b=a + 1, c=none) %}{{ a, b, c }}{% endmacro %}
@@ -316,6 +317,11 @@ GROW = "{% set o = namespace(x=START) %}{% for i in range(9999) %}{% set o.x = N
         ("{% set o = namespace() %}{% set o.x = o %}{{ o }}", "recursion deeper"),
         (GROW.replace("START", "[]").replace("NEXT", "[o.x]") + "{{ o.x | tojson }}", "recursion deeper"),
         (GROW.replace("START", "[]").replace("NEXT", "[o.x]") + "{{ o.x == o.x }}", "recursion deeper"),
+        (
+            GROW.replace("START", "([], [])").replace("NEXT", "[o.x[0]], [o.x[1], 1]")
+            + "{{ o.x[0] < o.x[1] }}",
+            "recursion deeper",
+        ),
         (printed("1" + " + 1" * 9999), "recursion deeper"),
         (printed("(" * 9999), "nested deeper"),
         (printed("not " * 9999), "nested deeper"),
@@ -334,6 +340,23 @@ GROW = "{% set o = namespace(x=START) %}{% for i in range(9999) %}{% set o.x = N
 )
 def test_limits(source, limit):
     assert limit in render(source)["error"]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "percent % 1",
+        "braces.format(1)",
+        "'{:{}}'.format(1, zeros)",
+        "strftime_now(zones)",
+        "[] | sort(attribute=zeros)",
+    ],
+)
+def test_reading_a_long_argument_is_paid_for(use):
+    source = """{% set zeros = '0' * 10 ** 5 %}{% set percent = '%' ~ zeros ~ 'd' %}
+        {% set braces = '{' ~ zeros ~ '}' %}{% set zones = '%z' * 10 ** 5 %}
+        {% for i in range(2000) %}{{ USE }}{% endfor %}"""
+    assert "steps" in render(source.replace("USE", use)).get("error", "")
 
 
 @pytest.mark.parametrize("grown", ["o.x + line", "line + o.x", "'<' ~ o.x ~ line ~ '>'"])

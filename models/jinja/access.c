@@ -4,17 +4,12 @@
 #include "models/jinja/interpreter.h"
 #include "models/jinja/text.h"
 
-static Value entry(Render *render, Value dict, Value key) {
-    const Value *found = dict_find(render, dict, key);
-    return found ? *found : (Value){0};
-}
-
 Value value_member(Render *render, Value value, Str name) {
-    if (value.kind == VALUE_UNDEFINED) value_refuse(render, value, "");
+    value_require_defined(render, value);
     const Builtin *method = builtin_method(value.kind, name);
     if (method && !method->function) return (Value){.kind = VALUE_UNDEFINED, .unsafe = true, .text = name};
     if (method) return builtin_bind(render, method, value);
-    if (value.kind == VALUE_NAMESPACE) return entry(render, value.object->contents, value_string(name));
+    if (value.kind == VALUE_NAMESPACE) return dict_get(render, value.object->contents, value_string(name));
     if (value.kind == VALUE_LOOP) return loop_attribute(render, value.loop, name);
     if (value.kind == VALUE_CYCLER && str_is(name, "current"))
         return value.object->contents.items[value.object->position];
@@ -26,7 +21,7 @@ Value value_member(Render *render, Value value, Str name) {
 Value value_attribute(Render *render, Value value, Str name) {
     Value found = value_member(render, value, name);
     if (found.kind == VALUE_ABSENT && value.kind == VALUE_DICT)
-        found = entry(render, value, value_string(name));
+        found = dict_get(render, value, value_string(name));
     return value_or(found, value_undefined(name));
 }
 
@@ -50,10 +45,10 @@ static Value element(Render *render, Value value, int64_t index) {
 }
 
 Value value_item(Render *render, Value value, Value key) {
-    if (value.kind == VALUE_UNDEFINED) value_refuse(render, value, "");
+    value_require_defined(render, value);
     Value found = {0};
     if (value.kind == VALUE_DICT) {
-        found = entry(render, value, key);
+        found = dict_get(render, value, key);
     } else if (value_is_whole(key)) {
         found = element(render, value, key.integer);
     }

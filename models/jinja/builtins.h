@@ -26,10 +26,6 @@ typedef struct Builtin {
     int variant;               // tells apart the rows that share a function
 } Builtin;
 
-static inline Arguments arguments_of(Value *items, size_t count) {
-    return (Arguments){{VALUE_TUPLE, .items = items, .count = count}, {.kind = VALUE_DICT}};
-}
-
 // NULL if there is none.
 const Builtin *builtin_filter(Str name);
 const Builtin *builtin_test(Str name);
@@ -39,7 +35,7 @@ Value builtin_bind(Render *render, const Builtin *method, Value self);
 Value builtin_call(Render *render, const Builtin *builtin, Value self, const Arguments *arguments);
 
 extern const Builtin builtin_globals[], builtin_filters[], builtin_list_filters[], builtin_tests[];
-extern const Builtin string_methods[], list_methods[], dict_methods[], cycler_methods[];
+extern const Builtin string_methods[], list_methods[], dict_methods[], cycler_methods[], loop_methods[];
 
 // From string_methods.c, for the filters and tests that do the same.
 

@@ -23,7 +23,7 @@ static Value evaluate_dict(Render *render, Scope *scope, const Node *node) {
 
 static Arguments evaluate_arguments(Render *render, Scope *scope, const Node *first) {
     static Value nothing; // even an empty tuple has an address, since slices count from it
-    Arguments arguments = arguments_of(&nothing, 0);
+    Arguments arguments = {.positional = {VALUE_TUPLE, .items = &nothing}, .keywords = {.kind = VALUE_DICT}};
     for (const Node *node = first; node; node = node->next) {
         bool is_plain =
             node->kind != NODE_KEYWORD && node->kind != NODE_SPREAD && node->kind != NODE_SPREAD_KEYWORDS;
@@ -35,9 +35,7 @@ static Arguments evaluate_arguments(Render *render, Scope *scope, const Node *fi
             for (size_t i = 0; i < list.count; i++)
                 value_append(render, &arguments.positional, list.items[i]);
         } else if (node->kind == NODE_KEYWORD) {
-            Value pair[] = {value_string(node->name), value};
-            arguments.keywords =
-                dict_merge(render, arguments.keywords, (Value){VALUE_DICT, .items = pair, .count = 1});
+            arguments.keywords = dict_with(render, arguments.keywords, node->name, value);
         } else {
             if (value.kind != VALUE_DICT) value_refuse(render, value, "a mapping");
             arguments.keywords = dict_merge(render, arguments.keywords, value);
@@ -62,10 +60,8 @@ static bool macro_uses(const Node *macro, int name) {
 
 static void bind_parameters(Render *render, Scope *scope, const Node *macro, Arguments rest) {
     for (const Node *parameter = macro->items; parameter; parameter = parameter->next) {
-        Value value = rest.positional.count ? *rest.positional.items
-                                            : take_keyword(render, &rest.keywords, parameter->name);
-        if (rest.positional.count)
-            rest.positional = arguments_of(rest.positional.items + 1, rest.positional.count - 1).positional;
+        Value value = value_take_first(&rest.positional);
+        if (value.kind == VALUE_ABSENT) value = take_keyword(render, &rest.keywords, parameter->name);
         if (value.kind == VALUE_ABSENT) {
             scope_set(render, scope, parameter->number, value_undefined(parameter->name));
             if (!parameter->subject) continue;

@@ -8,15 +8,12 @@
 #include "models/jinja/text.h"
 
 static Value plain_string(Render *render, Value value) {
-    Value string = value_to_string(render, value);
-    string.markup = false;
-    return string;
+    return value_marked(value_to_string(render, value), false);
 }
 
 static Value to_string(Render *render, const Call *call) {
     Value string = value_to_string(render, call->self);
-    string.markup |= call->variant;
-    return string;
+    return value_marked(string, string.markup || call->variant);
 }
 
 static Value escape(Render *render, const Call *call) {

@@ -118,8 +118,7 @@ static void put_number(Render *render, const Layout *layout, Value value) {
 // `unused` is the tuple of arguments that no field has taken yet.
 static Value next_argument(Render *render, Value *unused) {
     if (unused->count == 0) render_fail(render, "not enough arguments for the format");
-    unused->count--;
-    return *unused->items++;
+    return value_take_first(unused);
 }
 
 static int64_t take_percent_size(Render *render, Str *rest, Value *unused) {
@@ -184,6 +183,7 @@ static Value named_argument(Render *render, Value dict, Str name) {
 }
 
 Value value_format_percent(Render *render, Value format, Value arguments) {
+    render_spend(render, format.text.size);
     Value unused = arguments.kind == VALUE_TUPLE ? arguments : (Value){.items = &arguments, .count = 1};
     size_t start = render->out->size;
     Str rest = format.text;
@@ -212,6 +212,7 @@ Value value_format_percent(Render *render, Value format, Value arguments) {
 
 // [[fill]align][sign][#][0][width][separator][.precision][type]
 static Layout read_brace_layout(Render *render, Str rest, bool is_string) {
+    render_spend(render, rest.size); // its own fields may have made it long
     Layout layout = {.fill = STR(" "), .precision = -1};
     Str after_fill = str_after(rest, text_offset(rest, 1));
     layout.align = take(&after_fill, "<>^=");
@@ -297,6 +298,7 @@ static void put_brace_field(Render *render, Str *rest, BraceArguments *arguments
 }
 
 Value value_format_braces(Render *render, Value format, Value positional, Value keywords) {
+    render_spend(render, format.text.size);
     BraceArguments arguments = {positional, keywords, positional};
     size_t start = render->out->size;
     for (Str rest = format.text; rest.size > 0;) {

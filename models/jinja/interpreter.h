@@ -15,12 +15,14 @@ typedef struct Loop Loop;
 // evaluate.c
 Value interpret_expression(Render *render, Scope *scope, const Node *node);
 
-// execute.c
+// scope.c
 Scope *scope_new(Render *render, Scope *outer);
 Value scope_get(Render *render, const Scope *scope, const Node *name);
 void scope_set(Render *render, Scope *scope, int32_t number, Value value);
 // To a name, a namespace's attribute or a tuple of those.
 void scope_assign(Render *render, Scope *scope, const Node *target, Value value);
+
+// execute.c
 void interpret_statements(Render *render, Scope *scope, const Node *first);
 
 // loop.c
@@ -29,4 +31,3 @@ void loop_run(Render *render, Scope *scope, const Node *node, Value iterable, in
 Value loop_attribute(Render *render, Loop *loop, Str name);
 // loop(items), in a recursive loop.
 Value loop_recurse(Render *render, const Loop *loop, const Arguments *arguments);
-extern const Builtin loop_methods[];

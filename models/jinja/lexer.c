@@ -14,13 +14,6 @@ typedef struct {
     int line;
 } Lexer;
 
-void parser_fail(Parser *parser, int line, const char *format, ...) {
-    char cause[sizeof parser->error->message];
-    FORMAT_INTO(cause, format);
-    error_set(parser->error, "line %d: %s", line, cause);
-    longjmp(parser->failed, 1);
-}
-
 static int current_line(Lexer *lexer) {
     for (; lexer->counted < lexer->at; lexer->counted++) lexer->line += *lexer->counted == '\n';
     return lexer->line;

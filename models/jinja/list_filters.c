@@ -9,9 +9,9 @@ static Value generator(Render *render, Value list) {
 }
 
 // Cuts the first part off a text such as "a.b.c". False when none is left, which a NULL marks.
-static bool next_part(Str *rest, Str separator, Str *part) {
+static bool next_part(Render *render, Str *rest, Str separator, Str *part) {
     if (!rest->data) return false;
-    ptrdiff_t at = str_find(*rest, separator);
+    ptrdiff_t at = value_search(render, *rest, separator);
     *part = at < 0 ? *rest : str_slice(*rest, 0, (size_t)at);
     *rest = at < 0 ? (Str){0} : str_after(*rest, (size_t)at + separator.size);
     return true;
@@ -30,8 +30,7 @@ static Value key_of_part(Str part) {
 static Value follow(Render *render, Value item, Value path, Value fallback) {
     if (!value_is_given(path)) return item;
     bool is_text = path.kind == VALUE_STRING;
-    for (Str rest = is_text ? path.text : STR(""), part; next_part(&rest, STR("."), &part);) {
-        render_spend(render, 1 + part.size / BYTES_PER_STEP);
+    for (Str rest = is_text ? path.text : STR(""), part; next_part(render, &rest, STR("."), &part);) {
         item = value_item(render, item, is_text ? key_of_part(part) : path);
         if (item.kind == VALUE_UNDEFINED && value_is_given(fallback)) item = fallback;
     }
@@ -131,7 +130,7 @@ static Value sort(Render *render, const Call *call) {
     Value keys = value_new(render, VALUE_LIST, list.count);
     while (keys.count < list.count) keys.items[keys.count++] = (Value){.kind = VALUE_LIST};
     bool is_text = path.kind == VALUE_STRING;
-    for (Str rest = is_text ? path.text : STR(""), part; next_part(&rest, STR(","), &part);) {
+    for (Str rest = is_text ? path.text : STR(""), part; next_part(render, &rest, STR(","), &part);) {
         Value column = comparison_keys(render, list, is_text ? value_string(part) : path, call->at[1]);
         for (size_t i = 0; i < list.count; i++) value_append(render, &keys.items[i], column.items[i]);
     }
@@ -183,8 +182,7 @@ static Value cut_into_rows(Render *render, const Call *call) {
 static Value take_argument(Render *render, Arguments *arguments) {
     if (arguments->positional.count == 0)
         render_fail(render, "map, selectattr and rejectattr need an argument");
-    arguments->positional.count--;
-    return *arguments->positional.items++;
+    return value_take_first(&arguments->positional);
 }
 
 static const Builtin *take_builtin(Render *render, Arguments *arguments, const Builtin *(*find)(Str)) {

@@ -39,8 +39,7 @@ const Builtin list_methods[] = {
 
 static Value get(Render *render, const Call *call) {
     value_require_hashable(render, call->at[0]);
-    const Value *found = dict_find(render, call->self, call->at[0]);
-    return found ? *found : value_or(call->at[1], value_none());
+    return value_or(dict_get(render, call->self, call->at[0]), value_or(call->at[1], value_none()));
 }
 
 static Value view(Render *render, const Call *call) {

@@ -37,8 +37,8 @@ bool value_equal(Render *render, Value a, Value b) {
 }
 
 static void __attribute__((noreturn)) refuse_pair(Render *render, const char *verb, Value a, Value b) {
-    if (a.kind == VALUE_UNDEFINED) value_refuse(render, a, "");
-    if (b.kind == VALUE_UNDEFINED) value_refuse(render, b, "");
+    value_require_defined(render, a);
+    value_require_defined(render, b);
     render_fail(render, "cannot %s %s and %s", verb, value_type_name(a), value_type_name(b));
 }
 
@@ -53,15 +53,17 @@ bool value_less(Render *render, Value a, Value b) {
         return value_as_number(render, a) < value_as_number(render, b);
     if (!are_like_sequences(a, b)) refuse_pair(render, "compare", a, b);
     if (a.kind == VALUE_STRING) { // UTF-8 sorts as its code points do
-        size_t common = MIN(a.text.size, b.text.size);
-        render_spend(render, common / BYTES_PER_STEP);
-        int order = common ? memcmp(a.text.data, b.text.data, common) : 0;
+        size_t size = MIN(a.text.size, b.text.size);
+        render_spend(render, size / BYTES_PER_STEP);
+        int order = size ? memcmp(a.text.data, b.text.data, size) : 0;
         return order ? order < 0 : a.text.size < b.text.size;
     }
-    for (size_t i = 0; i < a.count && i < b.count; i++) {
-        if (!value_equal(render, a.items[i], b.items[i])) return value_less(render, a.items[i], b.items[i]);
-    }
-    return a.count < b.count;
+    size_t common = MIN(a.count, b.count), same = 0;
+    while (same < common && value_equal(render, a.items[same], b.items[same])) same++;
+    render_descend(render);
+    bool less = same < common ? value_less(render, a.items[same], b.items[same]) : a.count < b.count;
+    render_ascend(render);
+    return less;
 }
 
 // Sorts `count` indexes into `keys`, with as many again as spare space.
@@ -171,15 +173,10 @@ static Value calculate(Render *render, Operator operation, Value a, Value b) {
     return value_float(calculate_floats(operation, x, y));
 }
 
-static Value marked(Value string, bool markup) {
-    string.markup = markup;
-    return string;
-}
-
 static Value add(Render *render, Value a, Value b) {
     if (!are_like_sequences(a, b)) return calculate(render, OPERATOR_ADD, a, b);
     if (!a.markup && !b.markup) return value_concatenate(render, a, b);
-    return marked(value_concatenate(render, value_escape(render, a), value_escape(render, b)), true);
+    return value_marked(value_concatenate(render, value_escape(render, a), value_escape(render, b)), true);
 }
 
 static Value repeat(Render *render, Value sequence, int64_t times) {
@@ -214,8 +211,8 @@ Value value_operate(Render *render, Operator operation, Value a, Value b) {
     case OPERATOR_ADD:
         return add(render, a, b);
     case OPERATOR_JOIN:
-        return marked(value_concatenate(render, value_to_string(render, a), value_to_string(render, b)),
-                      false);
+        return value_marked(value_concatenate(render, value_to_string(render, a), value_to_string(render, b)),
+                            false);
     case OPERATOR_MULTIPLY:
         if (are_like_sequences(a, a)) return repeat(render, a, value_as_integer(render, b));
         if (are_like_sequences(b, b)) return repeat(render, b, value_as_integer(render, a));

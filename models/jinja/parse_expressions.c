@@ -3,8 +3,6 @@
 #include "models/jinja/builtins.h"
 #include "models/jinja/syntax.h"
 
-enum { MAX_NESTING = 200 };
-
 typedef enum {
     LEVEL_OR,
     LEVEL_AND,
@@ -41,57 +39,6 @@ static const struct {
     [OPERATOR_POWER] = {"**", LEVEL_POWER},
 };
 
-static bool token_is(const Token *token, const char *word) {
-    return (token->kind == TOKEN_NAME || token->kind == TOKEN_SYMBOL) && str_is(token->text, word);
-}
-
-bool parser_sees(const Parser *parser, const char *word) {
-    return token_is(parser->token, word);
-}
-
-bool parser_accept(Parser *parser, const char *word) {
-    bool found = parser_sees(parser, word);
-    if (found) parser->token++;
-    return found;
-}
-
-void parser_unexpected(Parser *parser, const char *wanted) {
-    parser_fail(parser, parser->token->line, "expected %s, not %.*s", wanted, STR_ARGS(parser->token->text));
-}
-
-void parser_expect(Parser *parser, const char *word) {
-    if (!parser_accept(parser, word)) parser_unexpected(parser, word);
-}
-
-void parser_descend(Parser *parser) {
-    if (++parser->depth > MAX_NESTING)
-        parser_fail(parser, parser->token->line, "nested deeper than %d levels", MAX_NESTING);
-}
-
-Node *parser_node(Parser *parser, Node node) {
-    Node *copy = ARENA_NEW(&parser->jinja->arena, Node, 1);
-    *copy = node;
-    copy->line = parser->token[-1].line;
-    copy->constant.lasting = true;
-    return copy;
-}
-
-int32_t parser_name_number(Parser *parser, Str name) {
-    int32_t *number = map_entry(&parser->jinja->names, name);
-    if (*number == MAP_ABSENT) *number = (int32_t)parser->jinja->names.count - 1;
-    return *number;
-}
-
-static Str expect_name(Parser *parser) {
-    if (parser->token->kind != TOKEN_NAME) parser_unexpected(parser, "a name");
-    return parser->token++->text;
-}
-
-Node *parser_variable(Parser *parser) {
-    Str name = expect_name(parser);
-    return parser_node(parser, (Node){NODE_NAME, .name = name, .number = parser_name_number(parser, name)});
-}
-
 static Node *constant(Parser *parser, Value value) {
     return parser_node(parser, (Node){NODE_CONSTANT, .constant = value});
 }
@@ -121,7 +68,7 @@ static Node *parse_argument(Parser *parser) {
     } else if (parser_accept(parser, "**")) {
         argument.kind = NODE_SPREAD_KEYWORDS;
     } else if (parser->token->kind == TOKEN_NAME && token_is(parser->token + 1, "=")) {
-        argument.name = expect_name(parser);
+        argument.name = parser_name(parser);
         parser_expect(parser, "=");
     } else {
         return parser_expression(parser);
@@ -199,13 +146,13 @@ static Node *parse_postfix(Parser *parser, Node *node) {
         } else if (parser->token->literal.kind == VALUE_INTEGER) {
             node = parser_node(parser, (Node){NODE_ITEM, .subject = node, .operand = parse_literal(parser)});
         } else {
-            node = parser_node(parser, (Node){NODE_ATTRIBUTE, .subject = node, .name = expect_name(parser)});
+            node = parser_node(parser, (Node){NODE_ATTRIBUTE, .subject = node, .name = parser_name(parser)});
         }
     }
 }
 
 static Node *parse_builtin(Parser *parser, Node *subject, const Builtin *(*find)(Str)) {
-    Str name = expect_name(parser);
+    Str name = parser_name(parser);
     Node *node =
         parser_node(parser, (Node){NODE_FILTER, .subject = subject, .name = name, .builtin = find(name)});
     if (!node->builtin) parser->unknown = node;

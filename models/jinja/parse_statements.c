@@ -1,10 +1,7 @@
 // Statements, and the template as a whole. A statement's function starts after its first word, and
 // stops before its last %}.
 #include "base/numbers.h"
-#include "base/utf8.h"
 #include "models/jinja/syntax.h"
-
-enum { MAX_SOURCE_KIB = 1024 };
 
 static Node *parse_statements(Parser *parser);
 
@@ -45,8 +42,7 @@ static Node *parse_target(Parser *parser) {
     }
     Node *variable = parser_variable(parser);
     if (!parser_accept(parser, ".")) return variable;
-    return parser_node(parser,
-                       (Node){NODE_ATTRIBUTE, .subject = variable, .name = parser_variable(parser)->name});
+    return parser_node(parser, (Node){NODE_ATTRIBUTE, .subject = variable, .name = parser_name(parser)});
 }
 
 static Node *parse_for(Parser *parser) {
@@ -65,18 +61,10 @@ static Node *parse_for(Parser *parser) {
     return loop;
 }
 
-static Node *parse_jump(Parser *parser, NodeKind kind) {
-    if (!parser->in_loop)
-        parser_fail(parser, parser->token->line, "%.*s outside a loop", STR_ARGS(parser->token[-1].text));
-    return parser_node(parser, (Node){.kind = kind});
-}
-
-static Node *parse_break(Parser *parser) {
-    return parse_jump(parser, NODE_BREAK);
-}
-
-static Node *parse_continue(Parser *parser) {
-    return parse_jump(parser, NODE_CONTINUE);
+static Node *parse_jump(Parser *parser) {
+    Str word = parser->token[-1].text;
+    if (!parser->in_loop) parser_fail(parser, parser->token->line, "%.*s outside a loop", STR_ARGS(word));
+    return parser_node(parser, (Node){NODE_JUMP, .jump = str_is(word, "break") ? JUMP_BREAK : JUMP_CONTINUE});
 }
 
 // A block's text, passed through the filters that come next.
@@ -103,8 +91,12 @@ static Node *parse_filter_block(Parser *parser) {
     return print_node(parser, parse_capture(parser, true, "endfilter"));
 }
 
+// Unlike {{ a, b }}, it prints one after the other.
 static Node *parse_print(Parser *parser) {
-    return print_node(parser, parser_tuple(parser, parser_expression));
+    Node *all = parser_node(parser, (Node){NODE_WITH, .body = print_node(parser, parser_expression(parser))});
+    for (Node *last = all->body; parser_accept(parser, ","); last = last->next)
+        last->next = print_node(parser, parser_expression(parser));
+    return all;
 }
 
 static Node *parse_with(Parser *parser) {
@@ -181,8 +173,8 @@ static Node *parse_tag(Parser *parser) {
                       {"macro", parse_macro},
                       {"call", parse_call_block},
                       {"filter", parse_filter_block},
-                      {"break", parse_break},
-                      {"continue", parse_continue},
+                      {"break", parse_jump},
+                      {"continue", parse_jump},
                       {"with", parse_with},
                       {"print", parse_print},
                       {"generation", parse_generation}};
@@ -201,7 +193,7 @@ static Node *parse_statement(Parser *parser) {
         return print_node(parser, parser_node(parser, (Node){NODE_CONSTANT, .constant = text}));
     }
     if (!parser_accept(parser, "{{")) return parser_accept(parser, "{%") ? parse_tag(parser) : NULL;
-    Node *print = parse_print(parser);
+    Node *print = print_node(parser, parser_tuple(parser, parser_expression));
     parser_expect(parser, "}}");
     return print;
 }
@@ -214,7 +206,7 @@ static Node *parse_statements(Parser *parser) {
     return first;
 }
 
-static bool parse_template(Parser *parser, Str source) {
+bool parser_read_template(Parser *parser, Str source) {
     static const char *const fixed_names[] = {
         [NAME_CALLER] = "caller", [NAME_VARARGS] = "varargs", [NAME_KWARGS] = "kwargs", [NAME_LOOP] = "loop"};
     if (setjmp(parser->failed)) return false;
@@ -228,29 +220,4 @@ static bool parse_template(Parser *parser, Str source) {
     if (unknown)
         parser_fail(parser, unknown->line, "no filter or test is named '%.*s'", STR_ARGS(unknown->name));
     return true;
-}
-
-Jinja *jinja_parse(Str source, Error *error) {
-    Parser parser = {.jinja = NEW(Jinja, 1), .error = error};
-    bool ok = (source.size <= (size_t)MAX_SOURCE_KIB << 10 ||
-               error_set(error, "larger than the limit of %d KiB", MAX_SOURCE_KIB)) &&
-              (utf8_is_valid(source) || error_set(error, "not UTF-8 text; save it as UTF-8")) &&
-              parse_template(&parser, source);
-    free(parser.tokens.items);
-    buffer_free(&parser.scratch);
-    if (ok) return parser.jinja;
-    jinja_free(parser.jinja);
-    return NULL;
-}
-
-void jinja_free(Jinja *jinja) {
-    if (!jinja) return;
-    arena_free(&jinja->arena);
-    map_free(&jinja->names);
-    map_free(&jinja->literals);
-    free(jinja);
-}
-
-bool jinja_has_literal(const Jinja *jinja, Str text) {
-    return map_get(&jinja->literals, text) != MAP_ABSENT;
 }

@@ -137,9 +137,7 @@ Value value_escape(Render *render, Value value) {
         render_put(render,
                    byte < 128 && entities[byte] ? str_from(entities[byte]) : str_slice(text, at, at + 1));
     }
-    value = value_take_output(render, start);
-    value.markup = true;
-    return value;
+    return value_marked(value_take_output(render, start), true);
 }
 
 static void print_json_string(Render *render, Str text, const JsonStyle *style) {

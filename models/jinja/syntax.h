@@ -37,8 +37,7 @@ typedef enum {
     NODE_IF,    // if condition body else otherwise
     NODE_FOR,   // for target in subject if condition body else otherwise
     NODE_WITH,  // body, in a new scope with the NODE_SET items
-    NODE_BREAK,
-    NODE_CONTINUE
+    NODE_JUMP   // jump
 } NodeKind;
 
 // Names that a macro is given only if it uses them. Their numbers are fixed.
@@ -48,6 +47,7 @@ typedef struct Node {
     NodeKind kind;
     int line;
     Operator operation;
+    Jump jump;
     int32_t number; // of a variable's name
     unsigned uses;  // of a macro: a bit for each fixed name
     bool recursive; // of a loop
@@ -90,12 +90,15 @@ typedef struct {
 
 // lexer.c: fills `tokens`. The source is valid UTF-8.
 void parser_scan(Parser *parser, Str source);
+// parse_statements.c: scans the source, and fills `jinja`.
+bool parser_read_template(Parser *parser, Str source);
+
+// parser.c
+
 void parser_fail(Parser *parser, int line, const char *format, ...)
     __attribute__((format(printf, 3, 4), noreturn));
-
-// parse_expressions.c
-
 // A word is a name or a symbol.
+bool token_is(const Token *token, const char *word);
 bool parser_sees(const Parser *parser, const char *word);
 bool parser_accept(Parser *parser, const char *word);
 void parser_expect(Parser *parser, const char *word);
@@ -104,8 +107,11 @@ void parser_unexpected(Parser *parser, const char *wanted) __attribute__((noretu
 void parser_descend(Parser *parser);
 Node *parser_node(Parser *parser, Node node);
 int32_t parser_name_number(Parser *parser, Str name);
-
+Str parser_name(Parser *parser);
 Node *parser_variable(Parser *parser);
+
+// parse_expressions.c
+
 Node *parser_expression(Parser *parser);
 // Stops before an `if`.
 Node *parser_unconditional(Parser *parser);

@@ -25,6 +25,10 @@ void value_refuse(Render *render, Value value, const char *wanted) {
     render_fail(render, "expected %s, not %s", wanted, value_type_name(value));
 }
 
+void value_require_defined(Render *render, Value value) {
+    if (value.kind == VALUE_UNDEFINED) value_refuse(render, value, "a defined value");
+}
+
 int64_t value_as_integer(Render *render, Value value) {
     if (!value_is_whole(value)) value_refuse(render, value, "an integer");
     return value.integer;
@@ -92,9 +96,7 @@ Value value_take_output(Render *render, size_t start) {
 }
 
 Value value_take_like(Render *render, size_t start, Value model) {
-    Value string = value_take_output(render, start);
-    string.markup = model.markup;
-    return string;
+    return value_marked(value_take_output(render, start), model.markup);
 }
 
 // Values share the bytes from `begin` to `end`. One that touches either edge may grow outwards in
@@ -151,11 +153,22 @@ void value_append(Render *render, Value *list, Value item) {
     *list = value_concatenate(render, *list, (Value){.kind = list->kind, .items = place, .count = 1});
 }
 
+Value value_take_first(Value *list) {
+    if (list->count == 0) return (Value){0};
+    list->count--;
+    return *list->items++;
+}
+
 Value *dict_find(Render *render, Value dict, Value key) {
     for (size_t i = 0; i < dict.count; i++) {
         if (value_equal(render, dict.items[2 * i], key)) return &dict.items[2 * i + 1];
     }
     return NULL;
+}
+
+Value dict_get(Render *render, Value dict, Value key) {
+    const Value *found = dict_find(render, dict, key);
+    return found ? *found : (Value){0};
 }
 
 void dict_put(Render *render, Value *dict, Value key, Value value) {
@@ -171,10 +184,15 @@ void dict_put(Render *render, Value *dict, Value key, Value value) {
 Value dict_merge(Render *render, Value dict, Value changes) {
     Value merged = value_new(render, VALUE_DICT, dict.count + changes.count);
     merged.count = dict.count;
-    if (dict.count > 0) memcpy(merged.items, dict.items, 2 * dict.count * sizeof(Value));
+    copy_items(merged.items, dict.items, 2 * dict.count, sizeof(Value));
     for (size_t i = 0; i < changes.count; i++)
         dict_put(render, &merged, changes.items[2 * i], changes.items[2 * i + 1]);
     return merged;
+}
+
+Value dict_with(Render *render, Value dict, Str name, Value value) {
+    Value pair[] = {value_string(name), value};
+    return dict_merge(render, dict, (Value){VALUE_DICT, .items = pair, .count = 1});
 }
 
 Value dict_view(Render *render, Value dict, ValueKind kind) {

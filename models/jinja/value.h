@@ -92,6 +92,11 @@ static inline Value value_substring(Value string, Str part) {
     return string;
 }
 
+static inline Value value_marked(Value string, bool markup) {
+    string.markup = markup;
+    return string;
+}
+
 static inline Value value_or(Value value, Value fallback) {
     return value.kind == VALUE_ABSENT ? fallback : value;
 }
@@ -127,6 +132,7 @@ static inline bool value_is_iterable(Value value) {
 const char *value_type_name(Value value);
 // Fails, saying that `wanted` was expected in the value's place.
 void value_refuse(Render *render, Value value, const char *wanted) __attribute__((noreturn));
+void value_require_defined(Render *render, Value value);
 // These fail on other kinds.
 int64_t value_as_integer(Render *render, Value value);
 double value_as_number(Render *render, Value value);
@@ -146,13 +152,18 @@ Value value_take_like(Render *render, size_t start, Value model);
 // Of two strings, lists or tuples. Growing one at either end takes amortised constant time an item.
 Value value_concatenate(Render *render, Value left, Value right);
 void value_append(Render *render, Value *list, Value item);
+// Takes the first item off a list or a tuple. Absent if there is none.
+Value value_take_first(Value *list);
 
 // The place of the key's value, or NULL.
 Value *dict_find(Render *render, Value dict, Value key);
+// The key's value, or an absent one.
+Value dict_get(Render *render, Value dict, Value key);
 // The dict must have space for another pair.
 void dict_put(Render *render, Value *dict, Value key, Value value);
 // A new dict with the pairs of both; `changes` wins.
 Value dict_merge(Render *render, Value dict, Value changes);
+Value dict_with(Render *render, Value dict, Str name, Value value);
 // VALUE_KEYS, VALUE_VALUES or VALUE_ITEMS.
 Value dict_view(Render *render, Value dict, ValueKind kind);
 
