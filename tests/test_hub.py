@@ -388,7 +388,7 @@ def test_a_folder_is_returned_as_it_is(hub, user):
         ({"revision": "../../v9"}, "revision '../../v9' is not"),
         ({"env": {"HF_ENDPOINT": "my hub"}}, "HF_ENDPOINT must be a URL"),
         ({"env": {"HF_TOKEN": "hf_a\r\nhf_b"}}, "HF_TOKEN must hold one token"),
-        ({"env": {"HF_HUB_ETAG_TIMEOUT": "soon"}}, "HF_HUB_ETAG_TIMEOUT is 'soon'"),
+        ({"env": {"HF_HUB_ETAG_TIMEOUT": "soon"}}, 'HF_HUB_ETAG_TIMEOUT is "soon"'),
     ],
 )
 def test_a_mistake_is_named_and_leaves_nothing(user, options, message):

@@ -3,6 +3,7 @@
 
 #include <ctype.h>
 #include <limits.h>
+#include <math.h>
 #include <strings.h>
 #include <uv.h>
 
@@ -75,12 +76,9 @@ static bool is_yes(const char *value) {
 }
 
 static bool read_seconds(const char *variable, long *seconds, Error *error) {
-    const char *text = environment_or(variable, NULL);
-    char *end = "";
-    long value = text ? strtol(text, &end, 10) : DEFAULT_SECONDS;
-    if (*end || value < 1)
-        return error_set(error, "%s is '%s'; give whole seconds, 1 or more", variable, text);
-    *seconds = MIN(value, LONGEST_SECONDS);
+    double given = DEFAULT_SECONDS;
+    if (!environment_seconds(variable, &given, error)) return false;
+    *seconds = lround(ceil(MIN(given, LONGEST_SECONDS)));
     return true;
 }
 

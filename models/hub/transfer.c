@@ -85,7 +85,7 @@ static bool is_whole(const char *path, const HubFile *file) {
     return stat(path, &status) == 0 && status.st_size == file->size;
 }
 
-// One longer than the file is something else.
+// One that is longer than the file is not a part of it.
 static int64_t partial_size(const char *path, const HubFile *file) {
     struct stat status;
     return stat(path, &status) == 0 && status.st_size <= file->size ? status.st_size : 0;
