@@ -14,10 +14,10 @@ from tokenizers import Tokenizer
 TRIES = 5
 
 
-def chinese():
-    """The first level of GB 2312, with a comma after every twelfth character on average."""
+def chinese(commas):
+    """The first level of GB 2312, about 3,700 characters, and this many commas to draw among them."""
     common = [bytes([row, cell]).decode("gb2312") for row in range(0xB0, 0xD7) for cell in range(0xA1, 0xFF)]
-    return "".join(random.Random(0).choices(common + ["，"] * (len(common) // 12), k=150_000))
+    return "".join(random.Random(0).choices(common + ["，"] * commas, k=150_000))
 
 
 def best_seconds(work):
@@ -43,5 +43,8 @@ def compare_loads(folder):
 if __name__ == "__main__":
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     for folder in map(Path, sys.argv[1:]):
-        rates = [compare_rates(folder, text) for text in ["".join(topics.values()), chinese()]]
+        rates = [
+            compare_rates(folder, text)
+            for text in ["".join(topics.values()), chinese(commas=300), chinese(commas=0)]
+        ]
         print("|", " | ".join([folder.name, compare_loads(folder), *rates]), "|", flush=True)

@@ -8,32 +8,32 @@
 #include "models/tokenizer/byte_level.h"
 
 // Decoders can be streamed if they come in this order, each at most once.
-typedef enum { NOTHING_YET, REPLACED, READ_BYTES, FUSED, STRIPPED } Progress;
+typedef enum { NOTHING_YET, REPLACED, READ_BYTES, FUSED, STRIPPED } Phase;
 
 typedef struct {
-    Progress progress;
+    Phase phase;
     Replacement replacement;
     bool first_drops_marks; // Metaspace
     bool joins_with_spaces; // there is no decoder
     bool byte_level, byte_fallback, strips_space;
 } Recipe;
 
-static bool advance(Recipe *recipe, Progress progress, Str type, Error *error) {
-    if (progress <= recipe->progress) {
+static bool advance(Recipe *recipe, Phase phase, Str type, Error *error) {
+    if (phase <= recipe->phase) {
         return error_set(error, "%.*s is not supported at this place in a Sequence", STR_ARGS(type));
     }
-    recipe->progress = progress;
+    recipe->phase = phase;
     return true;
 }
 
 static bool read_strip(Recipe *recipe, const Json *component, Error *error) {
     const Json *start = json_get(component, "start"), *stop = json_get(component, "stop");
-    if (recipe->progress != FUSED || !str_is(json_string(json_get(component, "content")), " ") ||
+    if (recipe->phase != FUSED || !str_is(json_string(json_get(component, "content")), " ") ||
         !json_is(start, JSON_INTEGER) || start->integer > 1 || !json_is(stop, JSON_INTEGER) ||
         stop->integer) {
         return error_set(error, "Strip is supported only after Fuse, for one space at the start");
     }
-    recipe->progress = STRIPPED;
+    recipe->phase = STRIPPED;
     recipe->strips_space = start->integer == 1;
     return true;
 }
@@ -59,7 +59,7 @@ static bool read_step(void *stage, Str type, const Json *component, Arena *arena
         recipe->byte_fallback = true;
         return advance(recipe, READ_BYTES, type, error);
     }
-    if (str_is(type, "Fuse")) return recipe->progress == FUSED || advance(recipe, FUSED, type, error);
+    if (str_is(type, "Fuse")) return recipe->phase == FUSED || advance(recipe, FUSED, type, error);
     if (str_is(type, "Strip")) return read_strip(recipe, component, error);
     return component_refuse(type, "ByteFallback, ByteLevel, Fuse, Metaspace, Replace, Strip", error);
 }

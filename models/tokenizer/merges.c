@@ -2,6 +2,7 @@
 #include "models/tokenizer/merges.h"
 
 #include "base/random.h"
+#include "base/utf8.h"
 
 enum { NO_RULE = 0, NO_SYMBOL = -1 };
 
@@ -62,6 +63,14 @@ static bool read_pair(const Json *entry, Str *left, Str *right) {
     return left->size && right->size;
 }
 
+// The low byte of the code point of the character that holds this byte.
+static uint8_t join_key(Str text, size_t at) {
+    while ((text.data[at] & 0xc0) == 0x80) at--;
+    int32_t code_point;
+    utf8_decode(str_after(text, at), &code_point);
+    return (uint8_t)code_point;
+}
+
 static bool add_rule(Merges *merges, const Json *entry, uint32_t rank, const Map *ids, Buffer *joined) {
     Str left, right;
     if (!read_pair(entry, &left, &right)) return false;
@@ -72,7 +81,7 @@ static bool add_rule(Merges *merges, const Json *entry, uint32_t rank, const Map
     int32_t merged = map_get(ids, buffer_str(joined));
     if (left_id == NO_TOKEN || right_id == NO_TOKEN || merged == NO_TOKEN) return false;
     put_rule(merges, left_id, right_id, (Rule){rank, merged});
-    merges->can_join[(uint8_t)left.data[left.size - 1]][(uint8_t)right.data[0]] = true;
+    merges->can_join[join_key(left, left.size - 1)][join_key(right, 0)] = true;
     return true;
 }
 

@@ -11,8 +11,8 @@ typedef struct {
     // processor's cache, and it rules out most of the pairs that have no rule.
     uint8_t *marks;
     uint64_t seed;
-    // Whether any rule has a left token that ends in the first byte and a right one that starts with the
-    // second.
+    // Whether any rule has a left token that ends in the first character and a right one that starts with
+    // the second, by the low bytes of their code points.
     bool can_join[256][256];
 } Merges;
 

@@ -52,11 +52,14 @@ bool word_model_load(WordModel *model, const Json *component, Arena *arena, Erro
     return !is_bpe || read_bpe(model, component, arena, error);
 }
 
-// The id of the text's first character, or NO_TOKEN.
-static int32_t character_id(const WordModel *model, Str text, size_t *size) {
+static int32_t first_character(Str text, size_t *size) {
     int32_t code_point = (uint8_t)text.data[0];
     *size = code_point < 0x80 ? 1 : utf8_decode(text, &code_point);
-    return model->character_ids[code_point] - 1;
+    return code_point;
+}
+
+static int32_t character_id(const WordModel *model, int32_t character) {
+    return model->character_ids[character] - 1;
 }
 
 static bool spell_as_bytes(const WordModel *model, Str character, Tokens *out) {
@@ -71,7 +74,7 @@ static bool spell_as_bytes(const WordModel *model, Str character, Tokens *out) {
 static bool spell(const WordModel *model, Str text, Tokens *out) {
     bool unknown_waits = false;
     for (size_t at = 0, size; at < text.size; at += size) {
-        int32_t id = character_id(model, str_after(text, at), &size);
+        int32_t id = character_id(model, first_character(str_after(text, at), &size));
         if (id != NO_TOKEN) {
             if (unknown_waits) ARRAY_PUSH(out, model->unknown_id);
             unknown_waits = false;
@@ -104,14 +107,13 @@ static bool encode_part(const WordModel *model, MergeScratch *scratch, Str part,
 // The size of the word's first part, which ends where no rule can join two known characters. This cuts
 // a text that has no pre-tokenizer, such as Llama 2's, into about its words.
 static size_t part_size(const WordModel *model, Str word) {
-    bool previous_is_known = false;
+    int32_t previous = -1; // or a known character
     for (size_t at = 0, size; at < word.size; at += size) {
-        bool is_known = character_id(model, str_after(word, at), &size) != NO_TOKEN;
-        if (previous_is_known && is_known &&
-            !model->merges.can_join[(uint8_t)word.data[at - 1]][(uint8_t)word.data[at]]) {
+        int32_t character = first_character(str_after(word, at), &size);
+        bool is_known = character_id(model, character) != NO_TOKEN;
+        if (previous >= 0 && is_known && !model->merges.can_join[(uint8_t)previous][(uint8_t)character])
             return at;
-        }
-        previous_is_known = is_known;
+        previous = is_known ? character : -1;
     }
     return word.size;
 }
