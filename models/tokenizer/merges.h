@@ -7,14 +7,16 @@
 typedef struct {
     struct MergeSlot *slots; // a hash table of pairs
     size_t capacity;
+    // A byte for each slot, with a bit for each pair that hashes to it. Unlike the table it fits the
+    // processor's cache, and it rules out most of the pairs that have no rule.
+    uint8_t *marks;
     uint64_t seed;
-    // Whether any rule has a left token that ends in the first byte and a right one that starts with the
-    // second.
+    // Whether any rule has a left token that ends in the first character and a right one that starts with
+    // the second, by the low bytes of their code points.
     bool can_join[256][256];
 } Merges;
 
-bool merges_load(Merges *merges, const Json *list, const Vocabulary *vocabulary, Error *error);
-void merges_free(Merges *merges);
+bool merges_load(Merges *merges, const Json *list, const Vocabulary *vocabulary, Arena *arena, Error *error);
 
 // One thread's memory for merging. Zero is ready.
 typedef struct {
