@@ -1,6 +1,7 @@
 // Looking into JSON trees, and writing them.
 #include "base/json.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
@@ -22,6 +23,46 @@ const Json *json_get(const Json *object, const char *key) {
     return json_is(member, JSON_NULL) ? NULL : member;
 }
 
+// Undoes the escapes of a URI and then those of a JSON pointer.
+static void decode_step(Str text, Buffer *step) {
+    buffer_truncate(step, 0);
+    for (size_t i = 0; i < text.size; i++) {
+        const char *at = text.data + i;
+        if (at[0] == '%' && i + 2 < text.size && isxdigit((uint8_t)at[1]) && isxdigit((uint8_t)at[2])) {
+            buffer_append_char(step, (char)strtol((char[]){at[1], at[2], 0}, NULL, 16));
+            i += 2;
+        } else if (at[0] == '~' && i + 1 < text.size) {
+            buffer_append_char(step, text.data[++i] == '1' ? '/' : '~');
+        } else {
+            buffer_append_char(step, at[0]);
+        }
+    }
+}
+
+static const Json *child(const Json *parent, Str step) {
+    if (!json_is(parent, JSON_ARRAY)) return json_member(parent, step);
+    char *end;
+    unsigned long index = strtoul(step.data, &end, 10);
+    return step.size && !*end && index < parent->count ? &parent->items[index] : NULL;
+}
+
+const Json *json_follow(const Json *root, Str reference, size_t *work) {
+    *work += reference.size;
+    const Json *target = str_is(reference, "#") || str_starts_with(reference, STR("#/")) ? root : NULL;
+    Buffer step = {0};
+    for (size_t at = 2; target && at <= reference.size;) {
+        Str rest = str_after(reference, at);
+        ptrdiff_t slash = str_find(rest, STR("/"));
+        if (slash >= 0) rest.size = slash;
+        decode_step(rest, &step);
+        *work += json_count(target) / 2;
+        target = child(target, buffer_str(&step));
+        at += rest.size + 1;
+    }
+    buffer_free(&step);
+    return target;
+}
+
 const Json *json_merge(Arena *arena, const Json *base, const Json *changes) {
     Json *members = ARENA_NEW(arena, Json, json_count(base) + json_count(changes));
     Map places = {0};
@@ -40,8 +81,8 @@ const Json *json_merge(Arena *arena, const Json *base, const Json *changes) {
 }
 
 const Json *json_with(Arena *arena, const Json *base, const char *key, Json value) {
-    value.key = str_from(key);
-    return json_merge(arena, base, &(Json){JSON_OBJECT, .items = &value, .count = 1});
+    Json member = json_named(key, value), changes = json_of_items(JSON_OBJECT, &member, 1);
+    return json_merge(arena, base, &changes);
 }
 
 void json_write_string(Buffer *out, Str text) {

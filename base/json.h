@@ -49,6 +49,8 @@ const Json *json_parse_file(Arena *arena, const char *path, Error *error);
 const Json *json_get(const Json *object, const char *key);
 // The same, but it finds a member that is null.
 const Json *json_member(const Json *object, Str key);
+// What a reference like "#/$defs/Name" leads to, or NULL. Adds its cost to `work`, in bytes and members.
+const Json *json_follow(const Json *root, Str reference, size_t *work);
 
 static inline bool json_is(const Json *value, JsonType type) {
     return value && value->type == type;

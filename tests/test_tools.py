@@ -148,6 +148,28 @@ def test_calls_with_python_values_or_a_spare_brace():
     assert decoded(reply) == [("f", {"x": value}), ("f", {"x": {}})] and "content" not in reply
 
 
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"$ref": "#/$defs/a~1b"},  # as Pydantic writes a recursive model
+        {"allOf": [{"properties": {"x": {"type": "string"}}}, {"$ref": "#/$defs/a~1b"}]},
+        {"anyOf": [{"$ref": "#"}, {"$ref": "#"}], "properties": {"x": {"type": "string"}}}
+        | {"additionalProperties": {"enum": [1, None]}},
+    ],
+)
+def test_xml_values_get_their_types_through_any_reference(parameters):
+    properties = {
+        "n": {"anyOf": [{"type": "integer"}, {"type": "string", "enum": ["a"]}]},
+        "x": {"$ref": "#/$defs/a~1b/properties/n/anyOf/1"},
+        "maybe": {"type": "string", "nullable": True},
+    }
+    schema = parameters | {"$defs": {"a/b": {"properties": properties}}}
+    values = "<parameter=n>1</parameter><parameter=x>2</parameter><parameter=maybe>null</parameter>"
+    with speaker(f"<function=f>{values}</function>", "--tool-call-parser", "qwen3_coder") as client:
+        reply = chat(client, tools=[{"type": "function", "function": {"name": "f", "parameters": schema}}])
+    assert decoded(reply) == [("f", {"n": 1, "x": "2", "maybe": None})]
+
+
 def test_a_malformed_call_stays_text_and_a_broken_one_can_be_sent_back():
     malformed = "<tool_call>weather(Zürich)</tool_call>"
     with speaker(

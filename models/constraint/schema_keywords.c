@@ -1,5 +1,4 @@
 // Checks a schema's keywords and follows its references. A keyword that is not listed is an annotation.
-#include <ctype.h>
 #include <math.h>
 
 #include "base/numbers.h"
@@ -162,43 +161,10 @@ static int allowed_types(SchemaCompiler *schema, const Json *clause) {
     return types;
 }
 
-// Undoes the escapes of a URI and then those of a JSON pointer.
-static void decode_step(Str text, Buffer *step) {
-    buffer_truncate(step, 0);
-    for (size_t i = 0; i < text.size; i++) {
-        const char *at = text.data + i;
-        if (at[0] == '%' && i + 2 < text.size && isxdigit((uint8_t)at[1]) && isxdigit((uint8_t)at[2])) {
-            buffer_append_char(step, (char)strtol((char[]){at[1], at[2], 0}, NULL, 16));
-            i += 2;
-        } else if (at[0] == '~' && i + 1 < text.size) {
-            buffer_append_char(step, text.data[++i] == '1' ? '/' : '~');
-        } else {
-            buffer_append_char(step, at[0]);
-        }
-    }
-}
-
-static const Json *child(SchemaCompiler *schema, const Json *parent, Str step) {
-    if (!json_is(parent, JSON_ARRAY)) return schema_member(schema, parent, step);
-    char *end;
-    unsigned long index = strtoul(step.data, &end, 10);
-    return step.size && !*end && index < parent->count ? &parent->items[index] : NULL;
-}
-
 static const Json *resolve(SchemaCompiler *schema, Str reference) {
-    compiler_spend(schema->compiler, reference.size);
-    const Json *target =
-        str_is(reference, "#") || str_starts_with(reference, STR("#/")) ? schema->root : NULL;
-    Buffer step = {0};
-    for (size_t at = 2; target && at <= reference.size;) {
-        Str rest = str_after(reference, at);
-        ptrdiff_t slash = str_find(rest, STR("/"));
-        if (slash >= 0) rest.size = slash;
-        decode_step(rest, &step);
-        target = child(schema, target, buffer_str(&step));
-        at += rest.size + 1;
-    }
-    buffer_free(&step);
+    size_t work = 0;
+    const Json *target = json_follow(schema->root, reference, &work);
+    compiler_spend(schema->compiler, work);
     if (!target) {
         compiler_fail(schema->compiler,
                       "$ref \"%.*s\" names nothing in the schema: use the form \"#/$defs/Name\"",

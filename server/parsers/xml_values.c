@@ -6,8 +6,14 @@
 #include "base/numbers.h"
 #include "server/parsers/machine.h"
 
-// References may form cycles.
-enum { MAX_SCHEMAS_VISITED = 256 };
+// References may form cycles, so a search visits at most 256 schemas.
+enum { WORK_OF_VISIT = 1000, MOST_WORK = 256 * WORK_OF_VISIT };
+enum { ANY_TYPE = (2 << JSON_OBJECT) - 1 };
+
+typedef struct {
+    const Json *root;
+    size_t work;
+} Search;
 
 static unsigned type_bit(JsonType type) {
     return 1U << (type == JSON_INTEGER ? JSON_FLOAT : type);
@@ -23,38 +29,39 @@ static unsigned type_named(const Json *name) {
     return 0;
 }
 
-// What a pointer like "#/$defs/Name" leads to, or NULL.
-static const Json *follow(const Json *root, Str pointer) {
-    if (!str_starts_with(pointer, STR("#"))) return NULL;
-    for (size_t begin = 2, end; root && begin < pointer.size; begin = end + 1) {
-        for (end = begin; end < pointer.size && pointer.data[end] != '/';) end++;
-        root = json_member(root, str_slice(pointer, begin, end));
-    }
-    return root;
-}
-
-// 0 if the schema says nothing of types.
-static unsigned types_of(const Json *root, const Json *schema, int *visits_left) {
-    if (!schema || --*visits_left < 0) return 0;
-    const Json *type = json_get(schema, "type"), *constant = json_get(schema, "const");
+// 0 if the schema's own keywords say nothing of types.
+static unsigned stated_types(const Json *schema) {
+    const Json *type = json_get(schema, "type"), *constant = json_member(schema, STR("const"));
     unsigned types = type_named(type) | (constant ? type_bit(constant->type) : 0);
     JSON_FOR_EACH (name, type) types |= type_named(name);
     if (types) return types;
     JSON_FOR_EACH (value, json_get(schema, "enum")) types |= type_bit(value->type);
+    return types;
+}
+
+// Of the schema's values, or if there is a `name` of that property's. 0 if nothing is said of them.
+static unsigned types_of(Search *search, const Json *schema, const Str *name) {
+    if (!json_is(schema, JSON_OBJECT) || search->work > MOST_WORK) return 0;
+    search->work += WORK_OF_VISIT;
+    const Json *property = name ? json_member(json_get(schema, "properties"), *name) : NULL;
+    if (name && !property) property = json_get(schema, "additionalProperties");
+    if (json_is(property, JSON_OBJECT)) {
+        unsigned types = types_of(search, property, NULL);
+        return types ? types : ANY_TYPE;
+    }
+    unsigned types = name ? 0 : stated_types(schema);
+    if (types) return json_is_true(json_get(schema, "nullable")) ? types | type_bit(JSON_NULL) : types;
     static const char *const lists[] = {"anyOf", "oneOf", "allOf"};
     for (size_t i = 0; i < COUNT_OF(lists); i++) {
-        JSON_FOR_EACH (part, json_get(schema, lists[i])) types |= types_of(root, part, visits_left);
+        JSON_FOR_EACH (part, json_get(schema, lists[i])) types |= types_of(search, part, name);
     }
-    return types | types_of(root, follow(root, json_string(json_get(schema, "$ref"))), visits_left);
+    const Json *target = json_follow(search->root, json_string(json_get(schema, "$ref")), &search->work);
+    return types | types_of(search, target, name);
 }
 
 unsigned parameter_types(const Json *schema, Str name) {
-    const Json *property = json_member(json_get(schema, "properties"), name);
-    if (!property) property = json_get(schema, "additionalProperties");
-    if (!json_is(property, JSON_OBJECT)) return ONLY_STRING;
-    int visits_left = MAX_SCHEMAS_VISITED;
-    unsigned types = types_of(schema, property, &visits_left);
-    return types ? types : ~0U;
+    unsigned types = types_of(&(Search){.root = schema}, schema, &name);
+    return types ? types : ONLY_STRING;
 }
 
 // Writes the string that starts the text, in double quotes. Returns the size that it had.
