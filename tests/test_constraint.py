@@ -177,6 +177,11 @@ def record(**properties):
 KEYWORDS = [
     (INTEGER | {"minimum": -SAFE, "maximum": SAFE}, [-SAFE, 0, SAFE], [SAFE + 1, -SAFE - 1, 0.5]),
     (STRING | {"format": "email", "pattern": ZOD_EMAIL}, ["a.b@c.org"], ["a..b@c.org", "a@b"]),
+    (STRING | {"format": "email"}, ["o'neil+x@c.org"], ["a'@c.org", "a|b@c.org"]),
+    (STRING | {"format": "time", "pattern": "^1"}, ["10:15:00Z"], ["1", "20:15:00Z"]),
+    (STRING | {"format": "cidrv6", "pattern": "/64$"}, ["fe80::/64"], ["::abcde/64"]),
+    (STRING | {"format": "own", "allOf": [{"pattern": "^a"}, {"pattern": "z$"}]}, ["az"], ["a"]),
+    (STRING | {"contentEncoding": "base64"}, ["", "QQ=="], ["Q", "a b "]),
     (STRING | {"format": "starts_with", "pattern": "^ab.*"}, ["ab", "abc"], ["b"]),
     (STRING | {"pattern": "b+c", "maxLength": 4}, ["abcd", "bc"], ["ac", "abbcd"]),
     (STRING | {"pattern": "^(ab)+$", "minLength": 3, "maxLength": 7}, ["abab", "ababab"], ["ab", "ab" * 4]),
@@ -205,16 +210,26 @@ KEYWORDS = [
     ),
     ({"type": "object", "propertyNames": {"enum": ["a", "b"]}}, [{"b": 1, "a": 2}], [{"c": 1}]),
     (
+        {"type": "object", "propertyNames": {"anyOf": [{"const": "a"}, {"pattern": "^x", "maxLength": 2}]}},
+        [{"x1": 1, "a": 2}],
+        [{"b": 1}, {"x12": 1}],
+    ),
+    (
         {"properties": dict.fromkeys("abc", INTEGER), "minProperties": 1, "maxProperties": 2},
         [{"c": 1}, {"a": 1, "c": 1}],
         [{}, dict.fromkeys("abc", 1)],
     ),
     ({"prefixItems": [STRING], "items": INTEGER, "minItems": 2}, [["", 1], ["", 1, 2]], [[""], [1, 1]]),
     ({"prefixItems": [STRING, STRING], "items": False}, [[], [""], ["", ""]], [["", "", ""]]),
-    (DRAFT_7 | {"items": [STRING], "additionalItems": INTEGER}, [["", 1]], [["", ""]]),
+    (DRAFT_7 | {"items": [STRING], "additionalItems": INTEGER}, [["", 1]], [["", ""], []]),
+    ({"type": "array", "prefixItems": [STRING, INTEGER]}, [["", 1]], [[], [""], ["", 1, 1]]),
+    ({"type": "array", "prefixItems": [STRING], "items": INTEGER}, [[""], ["", 1, 2]], [[]]),
+    ({"type": "array", "prefixItems": []}, [[]], [[1]]),
     ({"type": "array", "maxItems": 0}, [[]], [[1]]),
     ({"type": "array", "items": {"const": 0}, "minItems": 300}, [[0] * 300], [[0] * 299]),
     (INTEGER | {"multipleOf": 7, "minimum": -14, "exclusiveMaximum": 700}, [-14, 0, 693], [-21, 8, 700]),
+    (INTEGER | {"multipleOf": 3600, "maximum": 10**6}, [-3600, 0, 36000], [360, 1800, 3601]),
+    ({"type": "number", "multipleOf": 10**6}, [0, 7 * 10**6], [10**5, 10**6 + 0.5]),
     ({"type": "number", "exclusiveMinimum": 0, "maximum": 1}, [1, 1.0, 1e-300, 0.1], [0, 0.0, 1.0001]),
     ({"title": "T", "x-order": 1, "deprecated": True, "$comment": ""}, [None, 1.5, "a", [{}]], []),
 ]
@@ -266,7 +281,22 @@ def test_any_mix_of_keywords_is_kept_or_refused(small):
 def test_other_dialects(small):
     assert taken(small, STRING | {"nullable": True}, ['"a"', "null", "1"]) == ['"a"', "null"]
     assert taken(small, INTEGER | {"minimum": 1, "exclusiveMinimum": True}, ["1", "2"]) == ["2"]
-    assert taken(small, STRING | {"format": "time", "pattern": ZOD_TIME}, ['"10:15"', '"1"']) == ['"10:15"']
+
+
+LABEL = "[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "good", "bad"),
+    [
+        ("time", ZOD_TIME, "10:15", "1"),
+        ("date-time", r"^\d{4}-\d\d-\d\dT\d\d:\d\dZ$", "2020-01-02T10:15Z", "2020-01-02T10:15:00Z"),
+        ("hostname", rf"^(?=.{{1,253}}\.?$){LABEL}(?:\.{LABEL})*\.?$", "a-1.example", "a-.example"),
+    ],
+)
+def test_formats_as_zod_defines_them(small, name, pattern, good, bad):
+    schema = STRING | {"format": name, "pattern": pattern}
+    assert taken(small, schema, layouts([good, bad])) == layouts([good])
 
 
 def test_an_extra_key_cannot_replace_a_named_one(small):
@@ -362,6 +392,9 @@ REFUSALS = [
     ({"items": {"enum": [1, 1.0]}, "uniqueItems": True, "minItems": 2}, "minItems and uniqueItems"),
     *[({"type": "number", "multipleOf": bad}, "multipleOf") for bad in (0, -2, 1 / 3, 1e-10, 1001, math.inf)],
     ({"oneOf": [INTEGER, {"type": "number"}]}, "oneOf"),
+    ({"allOf": [record(a={}) | {"additionalProperties": False}, record(b={})]}, "additionalProperties"),
+    ({"type": "object", "propertyNames": {"oneOf": [{}]}}, "propertyNames supports no oneOf"),
+    ({"type": "object", "propertyNames": {"anyOf": [{"$ref": "#/propertyNames"}]}}, "no anyOf within"),
     ({"type": "object", "minProperties": 2}, "minProperties"),
     ({"type": "text"}, 'not "text"'),
     ({"required": "a"}, "required must be"),

@@ -4,6 +4,7 @@ import itertools
 import json
 import random
 import re
+import subprocess
 
 import pytest
 from constraints import published_masker, small_masker
@@ -66,8 +67,16 @@ def test_random_regexes_match_as_in_python(small):
 def test_regex_syntax(small):
     expect(small, {"regex": r"(?P<x>\x41\u{1F642})(?<y>\ud83d\ude42)\."}, ["A🙂🙂."], ["A🙂"], ["A🙂🙂a"])
     expect(small, {"regex": r"\p{Lu}\P{L}[\w-]{a}"}, ["Ж1-{a}"], [], ["ж", "AA"])
+    expect(small, {"regex": r"\p{Han}\P{Greek}[+-\d]+"}, ["中a+-1"], [], ["、", "中α", "中a,"])
     expect(small, {"regex": "(?is)é."}, ["É\n"], [], ["e"])
     expect(small, {"regex": ""}, [""], [], ["a"])
+
+
+def test_the_properties_of_zods_emoji(small):
+    if subprocess.call(["pkg-config", "--atleast-version=10.40", "libpcre2-8"]):
+        pytest.skip("this PCRE2 knows only scripts")
+    pattern = r"^(\p{Extended_Pictographic}|\p{Emoji_Component})+$"
+    expect(small, {"regex": pattern}, ["🙂", "👍🏽"], [""], ["a", "中"])
 
 
 @pytest.mark.parametrize(
@@ -80,7 +89,8 @@ def test_regex_syntax(small):
         ("[z-a]", "out of order"),
         ("(?<=a)b", "lookbehind"),
         (r"\bword", r"\b is not supported"),
-        (r"\p{Greek}", "general categories"),
+        (r"\p{Elvish}", "names no category"),
+        (r"\p{Han}" * 20, "limit of 40000000"),
         ("a^b", "matches no text"),
         ("(" * 65 + ")" * 65, "limit of 64"),
         ("a" * 20000, "limit is 16384"),

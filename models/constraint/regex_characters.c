@@ -42,10 +42,11 @@ static int32_t parse_utf16(RegexParser *parser) {
     return high;
 }
 
-static void add_category(RegexParser *parser, Ranges *ranges, Str name) {
+static void add_property(RegexParser *parser, Ranges *ranges, Str name) {
     compiler_spend(parser->compiler, 20000);
-    if (!ranges_add_category(ranges, name))
-        regex_fail(parser, "\\p takes only general categories, such as L or Nd");
+    if (ranges_add_category(ranges, name)) return;
+    if (!compiler_spend(parser->compiler, 2000000) || !ranges_add_property(ranges, name))
+        regex_fail(parser, "\\p names no category, script or property of Unicode, such as L, Han or Emoji");
 }
 
 static void parse_property(RegexParser *parser, Ranges *ranges) {
@@ -53,7 +54,7 @@ static void parse_property(RegexParser *parser, Ranges *ranges) {
     ptrdiff_t size = braced ? str_find(parser->rest, STR("}")) : parser->rest.size > 0;
     Str name = str_slice(parser->rest, 0, MAX(size, 0));
     parser->rest = str_after(parser->rest, MAX(size + braced, 0));
-    add_category(parser, ranges, name);
+    add_property(parser, ranges, name);
 }
 
 static void add_shorthand(RegexParser *parser, Ranges *ranges, int letter, bool wide) {
@@ -68,8 +69,8 @@ static void add_shorthand(RegexParser *parser, Ranges *ranges, int letter, bool 
         return;
     }
     ranges_add(ranges, (Set){word, letter == 'w' ? COUNT_OF(word) : 1});
-    if (wide) add_category(parser, ranges, letter == 'w' ? STR("N") : STR("Nd"));
-    if (wide && letter == 'w') add_category(parser, ranges, STR("L"));
+    if (wide) add_property(parser, ranges, letter == 'w' ? STR("N") : STR("Nd"));
+    if (wide && letter == 'w') add_property(parser, ranges, STR("L"));
 }
 
 // \d, \s, \w or \p, or the negation that its capital stands for.
@@ -116,7 +117,11 @@ static void parse_members(RegexParser *parser, Ranges *ranges) {
         if (first == WHOLE_CLASS) continue;
         if (!str_starts_with(parser->rest, STR("-]")) && regex_take(parser, "-"))
             last = parse_member(parser, ranges);
-        if (last < first) regex_fail(parser, "a range has its ends out of order");
+        if (last == WHOLE_CLASS) { // as JavaScript reads [+-\d], the hyphen is a member
+            ARRAY_PUSH(ranges, (SymbolRange){'-', '-'});
+        } else if (last < first) {
+            regex_fail(parser, "a range has its ends out of order");
+        }
         ARRAY_PUSH(ranges, (SymbolRange){first, MAX(first, last)});
     } while (!parser->compiler->failed && !regex_take(parser, "]"));
 }

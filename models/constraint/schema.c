@@ -248,7 +248,9 @@ static Term compile_demands(SchemaCompiler *schema, const Demands *demands) {
                       DEEPEST_SCHEMA);
     }
     if (!compiler_spend(schema->compiler, 20)) return TERM_NOTHING;
-    if (!demands->types) return schema_blame(schema, TERM_NOTHING, "type, not or a schema that is false");
+    if (!demands->types)
+        return schema_blame(schema, TERM_NOTHING,
+                            "type, not or a schema that is false, such as additionalProperties within allOf");
     schema->depth++;
     const Json *source = find_values(schema, &demands->clauses);
     Term term;
@@ -267,12 +269,6 @@ static Term *known_term(SchemaCompiler *schema, const Demands *demands) {
     for (size_t i = 0; i < demands->clauses.count; i++) key[count++] = (uintptr_t)demands->clauses.items[i];
     for (size_t i = 0; i < demands->choices.count; i++) key[count++] = (uintptr_t)demands->choices.items[i];
     return compiler_entry(schema->compiler, &schema->known, key, count * sizeof *key);
-}
-
-static Demands demands_of(SchemaCompiler *schema, const Schemas *schemas) {
-    Demands demands = {.types = TYPE_ANY};
-    for (size_t i = 0; i < schemas->count; i++) demands_add(schema, &demands, schemas->items[i]);
-    return demands;
 }
 
 int schema_listed_values(SchemaCompiler *schema, const Schemas *schemas, Term *values, int most) {

@@ -51,6 +51,7 @@ typedef struct {
 // Ignores NULL and what the list has already.
 void schemas_add(SchemaCompiler *schema, Schemas *schemas, const Json *item);
 void demands_add(SchemaCompiler *schema, Demands *demands, const Json *added);
+Demands demands_of(SchemaCompiler *schema, const Schemas *schemas);
 // As json_member, paid for.
 const Json *schema_member(SchemaCompiler *schema, const Json *object, Str key);
 bool clauses_have(const Schemas *clauses, const char *keyword);

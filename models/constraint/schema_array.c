@@ -13,12 +13,23 @@ static const Json *first_items(const Json *clause) {
     return json_get(clause, is_draft_7_tuple(clause) ? "items" : "prefixItems");
 }
 
+static const Json *later_items(const Json *clause) {
+    return json_get(clause, is_draft_7_tuple(clause) ? "additionalItems" : "items");
+}
+
+// The longest of the clauses' lists of first items.
+static int32_t tuple_length(const Schemas *clauses) {
+    size_t length = 0;
+    for (size_t i = 0; i < clauses->count; i++)
+        length = MAX(length, json_count(first_items(clauses->items[i])));
+    return (int32_t)length;
+}
+
 static Schemas item_schemas(SchemaCompiler *schema, const Schemas *clauses, size_t place) {
     Schemas schemas = {0};
     for (size_t i = 0; i < clauses->count; i++) {
         const Json *clause = clauses->items[i], *first = first_items(clause);
-        const Json *later = json_get(clause, is_draft_7_tuple(clause) ? "additionalItems" : "items");
-        schemas_add(schema, &schemas, place < json_count(first) ? &first->items[place] : later);
+        schemas_add(schema, &schemas, place < json_count(first) ? &first->items[place] : later_items(clause));
     }
     return schemas;
 }
@@ -33,9 +44,7 @@ static Term compile_set(SchemaCompiler *schema, const Schemas *clauses, SymbolRa
     Terms *terms = schema->terms;
     Schemas schemas = item_schemas(schema, clauses, 0);
     Term values[LARGEST_SET];
-    bool is_tuple = false;
-    for (size_t i = 0; i < clauses->count; i++) is_tuple |= json_count(first_items(clauses->items[i])) > 0;
-    int count = is_tuple ? -1 : schema_listed_values(schema, &schemas, values, LARGEST_SET);
+    int count = tuple_length(clauses) ? -1 : schema_listed_values(schema, &schemas, values, LARGEST_SET);
     if (count < 0) {
         return compiler_fail(
             schema->compiler,
@@ -60,9 +69,8 @@ static Term compile_set(SchemaCompiler *schema, const Schemas *clauses, SymbolRa
 // Likewise, where items may repeat.
 static Term compile_list(SchemaCompiler *schema, const Schemas *clauses, SymbolRange counts) {
     Terms *terms = schema->terms;
-    int32_t listed = 1; // the first item has no comma, so it stands apart in any case
-    for (size_t i = 0; i < clauses->count; i++)
-        listed = MAX(listed, (int32_t)json_count(first_items(clauses->items[i])));
+    // The first item has no comma, so it stands apart in any case.
+    int32_t listed = MAX(tuple_length(clauses), 1);
     listed = MIN(listed, counts.last);
 
     Term later = listed < counts.last ? compile_item(schema, clauses, listed) : TERM_NOTHING;
@@ -77,10 +85,25 @@ static Term compile_list(SchemaCompiler *schema, const Schemas *clauses, SymbolR
     return items;
 }
 
+// Zod 4 leaves a tuple's length unsaid. It means all the listed items, and others only if they have a schema.
+static SymbolRange written_counts(const Schemas *clauses, SymbolRange counts) {
+    if (clauses_have(clauses, "minItems") || clauses_have(clauses, "maxItems")) return counts;
+    bool is_tuple = false, has_later = false;
+    for (size_t i = 0; i < clauses->count; i++) {
+        const Json *later = later_items(clauses->items[i]);
+        if (json_is(later, JSON_BOOL) && !later->boolean) return counts; // which says what is too long
+        is_tuple |= first_items(clauses->items[i]) != NULL;
+        has_later |= later != NULL;
+    }
+    int32_t length = tuple_length(clauses);
+    return is_tuple ? (SymbolRange){length, has_later ? UNBOUNDED : length} : counts;
+}
+
 Term schema_array(SchemaCompiler *schema, const Schemas *clauses) {
     Terms *terms = schema->terms;
     SymbolRange counts = clauses_counts(schema, clauses, "minItems", "maxItems");
     if (counts.first > counts.last) return schema_blame(schema, TERM_NOTHING, "minItems and maxItems");
+    if (!schema->probing) counts = written_counts(clauses, counts);
     bool unique = false;
     for (size_t i = 0; i < clauses->count; i++)
         unique |= json_is_true(json_get(clauses->items[i], "uniqueItems"));

@@ -50,6 +50,7 @@ static const Keyword keywords[] = {
     {"maxLength", COUNT, TYPE_STRING, true},
     {"pattern", TEXT, TYPE_STRING, true},
     {"format", TEXT, TYPE_STRING, true},
+    {"contentEncoding", ANY_VALUE, TYPE_STRING, true},
     {"minimum", NUMBER, TYPE_NUMBER, true},
     {"maximum", NUMBER, TYPE_NUMBER, true},
     {"exclusiveMinimum", BOUND, TYPE_NUMBER, true},
@@ -99,6 +100,7 @@ static bool has_form(const Json *value, Form form) {
 }
 
 void schemas_add(SchemaCompiler *schema, Schemas *schemas, const Json *item) {
+    if (!item) return;
     for (size_t i = 0; i < schemas->count; i++) {
         if (schemas->items[i] == item) return;
     }
@@ -106,7 +108,7 @@ void schemas_add(SchemaCompiler *schema, Schemas *schemas, const Json *item) {
         compiler_fail(schema->compiler,
                       "allOf, anyOf and $ref put one value under more than the limit of %d schemas",
                       MOST_SCHEMAS);
-    } else if (item) {
+    } else {
         schemas->items[schemas->count++] = item;
     }
 }
@@ -221,4 +223,10 @@ static void gather(SchemaCompiler *schema, Demands *demands, const Json *added, 
 
 void demands_add(SchemaCompiler *schema, Demands *demands, const Json *added) {
     gather(schema, demands, added, 0);
+}
+
+Demands demands_of(SchemaCompiler *schema, const Schemas *schemas) {
+    Demands demands = {.types = TYPE_ANY};
+    for (size_t i = 0; i < schemas->count; i++) demands_add(schema, &demands, schemas->items[i]);
+    return demands;
 }

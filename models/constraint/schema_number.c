@@ -86,16 +86,19 @@ static Term magnitudes_within(Compiler *compiler, Term syntax, long double low, 
     return term_both(terms, syntax, within);
 }
 
-// A multipleOf in decimal: 0.25 has the digits 25 and two places. No digits if it is past the limits.
+// A multipleOf in decimal: 0.25 has the digits 25 and two places, and 3600 the digits 360 and one zero. No
+// digits if it is past the limits.
 typedef struct {
-    int32_t digits, places;
+    int32_t digits, places, zeros;
 } Factor;
 
 static Factor factor_of(double number) {
+    int32_t zeros = 0;
+    for (; zeros < MOST_PLACES && number > LARGEST_MULTIPLE && fmod(number, 10) == 0; zeros++) number /= 10;
     for (int32_t places = 0; places <= MOST_PLACES; places++) {
         double scale = pow(10, places), digits = round(number * scale);
         if (digits >= 1 && digits <= LARGEST_MULTIPLE && digits / scale == number)
-            return (Factor){(int32_t)digits, places};
+            return (Factor){(int32_t)digits, places, zeros};
     }
     return (Factor){0};
 }
@@ -118,7 +121,7 @@ static Term multiples_of(Compiler *compiler, Factor factor) {
     Terms *terms = compiler->characters;
     Term *known = compiler_entry(compiler, &compiler->multiples, &factor, sizeof factor);
     if (*known != MAP_ABSENT) return *known;
-    Term first = *known = (Term)terms->nodes.count;
+    Term first = (Term)terms->nodes.count;
     int32_t stages = factor.places ? factor.places + 2 : 1;
     for (int32_t stage = 0; stage < stages; stage++) {
         int64_t padding = llround(pow(10, factor.places - MAX(stage - 1, 0))); // for the places left out
@@ -128,7 +131,8 @@ static Term multiples_of(Compiler *compiler, Factor factor) {
     for (int32_t i = 0; i < stages * factor.digits; i++)
         term_define(terms, first + i,
                     remainder_body(terms, factor, first, i / factor.digits, i % factor.digits));
-    return first;
+    Term zero = term_range(terms, '0', '0'), zeros = term_repeat(terms, zero, factor.zeros, factor.zeros);
+    return *known = term_either(terms, zero, term_then(terms, first, zeros));
 }
 
 // The least number that a lower bound allows. `sign` is -1 for an upper bound, which is mirrored.
@@ -166,9 +170,9 @@ Term schema_number(SchemaCompiler *schema, const Schemas *clauses, bool integers
         Factor factor = factor_of(given->number);
         if (!factor.digits) {
             return compiler_fail(compiler,
-                                 "multipleOf is %g; it must have at most %d decimal places and, without "
-                                 "its point, be from 1 to %d",
-                                 given->number, MOST_PLACES, LARGEST_MULTIPLE);
+                                 "multipleOf is %g; it must be a whole number from 1 to %d, multiplied or "
+                                 "divided by 10 at most %d times",
+                                 given->number, LARGEST_MULTIPLE, MOST_PLACES);
         }
         integers_only |= !factor.places;
         syntax = term_both(terms, syntax, multiples_of(compiler, factor));

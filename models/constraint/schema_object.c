@@ -80,16 +80,23 @@ static Term listed_keys(Compiler *compiler, const Json *values, size_t count) {
     return keys;
 }
 
-static Language allowed_keys(SchemaCompiler *schema, const Schemas *clauses) {
-    Compiler *compiler = schema->compiler;
-    Demands demands = {.types = TYPE_STRING};
-    for (size_t i = 0; i < clauses->count; i++) {
-        const Json *names = json_get(clauses->items[i], "propertyNames");
-        if (names) demands_add(schema, &demands, names);
+static Language keys_under(SchemaCompiler *schema, const Schemas *schemas, bool is_branch);
+
+static Term keys_of_any(SchemaCompiler *schema, const Json *branches) {
+    Terms *terms = schema->compiler->characters;
+    Term any = TERM_NOTHING;
+    JSON_FOR_EACH (branch, branches) {
+        Language keys = keys_under(schema, &(Schemas){{branch}, 1}, true);
+        Term lengths = term_repeat(terms, term_set(terms, unicode_scalars), keys.min, keys.max);
+        any = term_either(terms, term_both(terms, keys.term, lengths), any);
     }
-    if (demands.choices.count)
-        compiler_fail(compiler, "anyOf and oneOf are not supported within propertyNames");
-    if (compiler->failed || !demands.types) return (Language){.term = TERM_NOTHING};
+    return any;
+}
+
+static Language keys_under(SchemaCompiler *schema, const Schemas *schemas, bool is_branch) {
+    Compiler *compiler = schema->compiler;
+    Demands demands = demands_of(schema, schemas);
+    if (compiler->failed || !(demands.types & TYPE_STRING)) return (Language){.term = TERM_NOTHING};
     Language keys = schema_string(schema, &demands.clauses);
     for (size_t i = 0; i < demands.clauses.count; i++) {
         const Json *list = json_get(demands.clauses.items[i], "enum");
@@ -97,7 +104,19 @@ static Language allowed_keys(SchemaCompiler *schema, const Schemas *clauses) {
         if (list) language_restrict(compiler, &keys, listed_keys(compiler, list->items, list->count));
         if (constant) language_restrict(compiler, &keys, listed_keys(compiler, constant, 1));
     }
+    for (size_t i = 0; i < demands.choices.count; i++) {
+        if (is_branch || str_is(demands.choices.items[i]->key, "oneOf"))
+            compiler_fail(compiler, "propertyNames supports no oneOf, and no anyOf within another");
+        language_restrict(compiler, &keys, keys_of_any(schema, demands.choices.items[i]));
+    }
     return keys;
+}
+
+static Language allowed_keys(SchemaCompiler *schema, const Schemas *clauses) {
+    Schemas schemas = {0};
+    for (size_t i = 0; i < clauses->count; i++)
+        schemas_add(schema, &schemas, json_get(clauses->items[i], "propertyNames"));
+    return keys_under(schema, &schemas, false);
 }
 
 static void add_value_schemas(SchemaCompiler *schema, const Json *clause, Str name, Schemas *schemas) {

@@ -26,7 +26,7 @@
 #define LABEL "[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*"
 #define TOP_LABEL "[a-zA-Z]+(-*[a-zA-Z0-9])*"
 #define HOST "(" LABEL "\\.)*" TOP_LABEL
-#define ATOM "[\\w!#$%&'*+/=?^`{|}~-]+"
+#define ATOM "[\\w+-]+('[\\w+-]+)*" // Zod takes no other signs
 #define EMAIL ATOM "(\\." ATOM ")*@(" LABEL "\\.)+[a-zA-Z]{2,}"
 #define IN_URI(more) "([\\w.~!$&'()*+,;=" more "-]|%" HEX HEX ")"
 #define PORT "(:(\\d{1,4}|[1-5]\\d{4}|6[0-4]\\d{3}|65[0-4]\\d\\d|655[0-2]\\d|6553[0-5]))?"
@@ -53,6 +53,7 @@ static const struct {
     {"ipvanyaddress", IPV4 "|" IPV6, 0},
     {"ipv4interface", IPV4_INTERFACE, 0},
     {"ipv6interface", IPV6_INTERFACE, 0},
+    {"cidrv6", IPV6_INTERFACE, 0},
     {"ipvanyinterface", IPV4_INTERFACE "|" IPV6_INTERFACE, 0},
     {"uri", URI, 0},
     {"url", URI, 0},
@@ -79,15 +80,23 @@ static const struct {
     {"directory-path", NULL, 0},
 };
 
+// Zod defines its own formats by a pattern beside them.
 static void apply_format(Compiler *compiler, Language *language, Str name, bool has_pattern) {
-    // Zod defines its own formats by a pattern beside them, and its times have no offset.
-    if (has_pattern && str_is(name, "time")) return;
     for (size_t i = 0; i < COUNT_OF(formats); i++) {
         if (!str_is(name, formats[i].name)) continue;
         if (!formats[i].pattern) return;
-        language_restrict(compiler, language,
+        Language both = *language;
+        language_restrict(compiler, &both,
                           regex_compile(compiler, str_from(formats[i].pattern), REGEX_WHOLE));
-        if (formats[i].longest) language->max = MIN(language->max, formats[i].longest);
+        if (formats[i].longest) both.max = MIN(both.max, formats[i].longest);
+        // Its pattern for a host counts both labels and whole, and has few enough states only if cut short.
+        if (has_pattern && str_is(name, "hostname"))
+            both.term = term_both(compiler->characters, regex_compile(compiler, STR(".{1,63}"), REGEX_WHOLE),
+                                  both.term);
+        // Its times may have no seconds or no offset, and then are not the standard's.
+        bool yields = has_pattern && str_ends_with(name, STR("time")) &&
+                      language_spell(compiler, (Language){both.term, 0, UNBOUNDED}, QUOTED) == TERM_NOTHING;
+        if (!yields) *language = both;
         return;
     }
     if (has_pattern) return;
@@ -102,10 +111,14 @@ Language schema_string(SchemaCompiler *schema, const Schemas *clauses) {
     // A probe must take all that a validator might, and many validators ignore formats.
     int flags = schema->probing ? REGEX_SEARCH | REGEX_WIDE : REGEX_SEARCH;
     for (size_t i = 0; i < clauses->count; i++) {
-        const Json *pattern = json_get(clauses->items[i], "pattern"),
-                   *format = json_get(clauses->items[i], "format");
+        const Json *pattern = json_get(clauses->items[i], "pattern");
         if (pattern) language_restrict(compiler, &language, regex_compile(compiler, pattern->string, flags));
-        if (format && !schema->probing) apply_format(compiler, &language, format->string, pattern != NULL);
+    }
+    for (size_t i = 0; i < clauses->count && !schema->probing; i++) {
+        const Json *format = json_get(clauses->items[i], "format");
+        if (format) apply_format(compiler, &language, format->string, clauses_have(clauses, "pattern"));
+        if (str_is(json_string(json_get(clauses->items[i], "contentEncoding")), "base64"))
+            apply_format(compiler, &language, STR("base64"), false);
     }
     return language;
 }

@@ -5,6 +5,8 @@
 #include <utf8proc.h>
 
 #include "base/numbers.h"
+#include "base/utf8.h"
+#include "models/tokenizer/pattern.h"
 
 const Set unicode_scalars = {(const SymbolRange[]){{0, 0xd7ff}, {0xe000, LAST_CODE_POINT}}, 2};
 
@@ -93,6 +95,38 @@ bool ranges_add_category(Ranges *ranges, Str name) {
         if (str_starts_with(str_from(utf8proc_category_string(run.first)), name)) ARRAY_PUSH(ranges, run);
     }
     return ranges->count > before;
+}
+
+// NULL if there is no such property.
+static Pattern *compile_run(const char *prefix, Str name) {
+    Buffer source = {0};
+    buffer_printf(&source, "\\p{%s%.*s}+", prefix, STR_ARGS(name));
+    Pattern *run =
+        pcre2_compile((PCRE2_SPTR)source.data, source.size, PCRE2_UTF, &(int){0}, &(size_t){0}, NULL);
+    buffer_free(&source);
+    return run;
+}
+
+// Finds the property's runs in a text of all the code points.
+bool ranges_add_property(Ranges *ranges, Str name) {
+    Pattern *run = compile_run("sc=", name); // without it, PCRE2 adds the signs that a script shares
+    if (!run) run = compile_run("", name);
+    if (!run) return false;
+    pcre2_jit_compile(run, PCRE2_JIT_COMPLETE);
+    Buffer all = {0};
+    for (int32_t member = 0; member <= LAST_CODE_POINT; member = member == 0xd7ff ? 0xe000 : member + 1)
+        utf8_append(&all, member);
+    Str text = buffer_str(&all);
+    Matcher matcher = matcher_start(text.size);
+    for (TextRange found = {0}; matcher_find(&matcher, run, text, found.end, &found);) {
+        SymbolRange range = {0, LAST_CODE_POINT + 1};
+        utf8_decode(str_after(text, found.begin), &range.first);
+        if (found.end < text.size) utf8_decode(str_after(text, found.end), &range.last);
+        ARRAY_PUSH(ranges, (SymbolRange){range.first, range.last - 1});
+    }
+    buffer_free(&all);
+    pcre2_code_free(run);
+    return matcher_finish(&matcher, &(Error){0});
 }
 
 size_t ranges_add_cases(Ranges *ranges) {

@@ -35,5 +35,7 @@ void ranges_invert(Ranges *ranges);
 void ranges_intersect(Ranges *ranges, Set set);
 // Adds the general categories that begin with `name`, such as "L" or "Nd". False if there is none.
 bool ranges_add_category(Ranges *ranges, Str name);
+// Adds a script or another property, which takes milliseconds. False if PCRE2 does not know it.
+bool ranges_add_property(Ranges *ranges, Str name);
 // Adds the upper and lower case of each member, and returns how many it looked at.
 size_t ranges_add_cases(Ranges *ranges);
