@@ -427,6 +427,24 @@ def test_refusals_name_the_cause(small, schema, words):
     assert words in small.ask({"json_schema": schema}).get("error", "")
 
 
+NOTES = dict.fromkeys(map(str, range(20_000)), 0)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"const": [0.5] * 20_000, "anyOf": [{"maxItems": 0}] * 1000},
+        {"const": "a" * 100_000, "anyOf": [{"maxLength": 0}] * 1000},
+        NOTES | {"prefixItems": [{}] * 10_000},
+        NOTES | {"type": "object", "required": list(NOTES)},
+        {"$defs": {"a": {"type": ["null"] * 20_000}}, "anyOf": [{"$ref": "#/$defs/a"}] * 1000},
+    ],
+    ids=range(5),
+)
+def test_a_long_part_that_is_read_many_times_counts_as_work(small, schema):
+    assert "limit of 40000000" in small.ask({"json_schema": schema}).get("error", "")
+
+
 def test_large_schemas_within_the_limits(small):
     names = [f"name_{i}" for i in range(5000)]
     kinds = [record(kind={"const": name}, value=INTEGER) for name in names[:100]]

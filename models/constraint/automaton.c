@@ -181,6 +181,7 @@ void language_restrict(Compiler *compiler, Language *language, Term term) {
 }
 
 bool language_has(Compiler *compiler, Language language, Str text) {
+    compiler_spend(compiler, text.size);
     size_t length = utf8_length(text);
     if (length < (size_t)language.min || length > (size_t)language.max) return false;
     while (text.size && language.term != TERM_NOTHING && language.term != TERM_ANYTHING) {

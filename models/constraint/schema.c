@@ -87,7 +87,8 @@ static int type_of(const Json *value) {
 }
 
 static bool are_equal(SchemaCompiler *schema, const Json *a, const Json *b) {
-    if (!b || !compiler_spend(schema->compiler, 2) || type_of(a) != type_of(b)) return false;
+    if (!b || !compiler_spend(schema->compiler, 2 + json_string(a).size / 64) || type_of(a) != type_of(b))
+        return false;
     if (a->type == JSON_INTEGER && b->type == JSON_INTEGER) return a->integer == b->integer;
     if (json_is_number(a)) return a->number == b->number;
     if (a->type == JSON_BOOL) return a->boolean == b->boolean;
@@ -99,6 +100,13 @@ static bool are_equal(SchemaCompiler *schema, const Json *a, const Json *b) {
     return str_equal(json_string(a), json_string(b));
 }
 
+// As json_text, paid for.
+static Str text_of(SchemaCompiler *schema, const Json *value) {
+    Str text = json_text(&schema->compiler->arena, value);
+    compiler_spend(schema->compiler, 20 * text.size);
+    return text;
+}
+
 // The text of a value, with space where other values may have it.
 static Term spell_value(SchemaCompiler *schema, const Json *value) {
     Terms *terms = schema->terms;
@@ -108,11 +116,7 @@ static Term spell_value(SchemaCompiler *schema, const Json *value) {
                              "enum or const holds NaN or an infinity, which JSON cannot write");
     }
     if (value->type != JSON_ARRAY && value->type != JSON_OBJECT) {
-        Buffer text = {0};
-        json_write(&text, value);
-        Term term = term_bytes(terms, buffer_str(&text));
-        buffer_free(&text);
-        return term;
+        return term_bytes(terms, text_of(schema, value));
     }
     const char *brackets = value->type == JSON_ARRAY ? "[]" : "{}";
     Term rest = term_range(terms, brackets[1], brackets[1]);
@@ -153,10 +157,7 @@ static bool is_allowed(SchemaCompiler *schema, const Demands *demands, const Jso
     }
     Term *term = &others[value->type];
     if (!*term) *term = compile_type(schema, &demands->clauses, type & TYPE_NUMBER ? TYPE_NUMBER : type);
-    Buffer text = {0};
-    json_write(&text, value);
-    Term rest = term_derive_bytes(schema->terms, *term, buffer_str(&text));
-    buffer_free(&text);
+    Term rest = term_derive_bytes(schema->terms, *term, text_of(schema, value));
     return term_node(schema->terms, rest)->nullable;
 }
 
@@ -247,6 +248,7 @@ static Term compile_demands(SchemaCompiler *schema, const Demands *demands) {
                       "$ref, anyOf or oneOf form a circle, or nest deeper than the limit of %d",
                       DEEPEST_SCHEMA);
     }
+    clauses_spend(schema, &demands->clauses);
     if (!compiler_spend(schema->compiler, 20)) return TERM_NOTHING;
     if (!demands->types)
         return schema_blame(schema, TERM_NOTHING,

@@ -54,6 +54,8 @@ void demands_add(SchemaCompiler *schema, Demands *demands, const Json *added);
 Demands demands_of(SchemaCompiler *schema, const Schemas *schemas);
 // As json_member, paid for.
 const Json *schema_member(SchemaCompiler *schema, const Json *object, Str key);
+// Pays for looking up some keywords in each, since annotations can make a clause long.
+void clauses_spend(SchemaCompiler *schema, const Schemas *clauses);
 bool clauses_have(const Schemas *clauses, const char *keyword);
 // The tightest bounds that the two keywords, such as minItems and maxItems, give.
 SymbolRange clauses_counts(SchemaCompiler *schema, const Schemas *clauses, const char *min, const char *max);

@@ -27,6 +27,7 @@ static int32_t tuple_length(const Schemas *clauses) {
 
 static Schemas item_schemas(SchemaCompiler *schema, const Schemas *clauses, size_t place) {
     Schemas schemas = {0};
+    clauses_spend(schema, clauses);
     for (size_t i = 0; i < clauses->count; i++) {
         const Json *clause = clauses->items[i], *first = first_items(clause);
         schemas_add(schema, &schemas, place < json_count(first) ? &first->items[place] : later_items(clause));

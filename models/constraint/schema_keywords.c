@@ -118,6 +118,11 @@ const Json *schema_member(SchemaCompiler *schema, const Json *object, Str key) {
     return json_member(object, key);
 }
 
+void clauses_spend(SchemaCompiler *schema, const Schemas *clauses) {
+    for (size_t i = 0; i < clauses->count; i++)
+        compiler_spend(schema->compiler, 4 * clauses->items[i]->count);
+}
+
 bool clauses_have(const Schemas *clauses, const char *keyword) {
     for (size_t i = 0; i < clauses->count; i++) {
         if (json_get(clauses->items[i], keyword)) return true;
@@ -184,7 +189,7 @@ static void check_keyword(SchemaCompiler *schema, Demands *demands, const Json *
         } else if (!has_form(member, keyword->form)) {
             compiler_fail(schema->compiler, "%s must be %s", keyword->name, form_names[keyword->form]);
         }
-        if (keyword->form == TEXTS) compiler_spend(schema->compiler, json_count(member));
+        compiler_spend(schema->compiler, 4 * json_count(member));
         if (keyword->is_clause) schemas_add(schema, &demands->clauses, clause);
         demands->described |= keyword->types;
         return;

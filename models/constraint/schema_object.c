@@ -63,8 +63,8 @@ bool schema_object_lacks(SchemaCompiler *schema, const Schemas *writer, const Sc
     bool lacks = false;
     for (size_t i = 0; i < reader->count; i++) {
         JSON_FOR_EACH (name, json_get(reader->items[i], "required")) {
-            lacks |=
-                compiler_spend(schema->compiler, 10) && map_get(&written.places, name->string) == MAP_ABSENT;
+            lacks |= compiler_spend(schema->compiler, 10 + name->string.size) &&
+                     map_get(&written.places, name->string) == MAP_ABSENT;
         }
     }
     object_free(&written);
@@ -138,6 +138,7 @@ static Term compile_property(const Object *object, Str name) {
     if (!language_has(schema->compiler, object->keys, name))
         return schema_blame(schema, TERM_NOTHING, "propertyNames");
     Schemas schemas = {0};
+    clauses_spend(schema, object->clauses);
     for (size_t i = 0; i < object->clauses->count; i++)
         add_value_schemas(schema, object->clauses->items[i], name, &schemas);
     Term value = schema_values(schema, &schemas);
