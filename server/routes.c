@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <strings.h>
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "base/numbers.h"
 #include "server/openai/generation.h"
@@ -19,6 +20,7 @@ typedef struct Call {
     const struct Route *route;
     Service *service;
     Buffer body;
+    double arrived_at;
     Job job;
 
     // What comes of it: a refusal, else a request to generate, else a reply.
@@ -142,6 +144,7 @@ static void finish_call(void *context) {
     if (!connection) {
         request_free(call->request);
     } else if (call->request) {
+        call->request->arrived_at = call->arrived_at;
         generation_start(call->service, call->request, connection);
     } else {
         send_outcome(connection, call->route, &call->refusal, buffer_str(&call->reply));
@@ -154,7 +157,8 @@ static void finish_call(void *context) {
 static void start_call(Service *service, const Route *route, HttpConnection *connection,
                        HttpRequest *request) {
     Call *call = NEW(Call, 1);
-    *call = (Call){route, service, request->body, .job = {connection, call, read_call, finish_call}};
+    *call = (Call){route, service, request->body, clock_seconds(),
+                   .job = {connection, call, read_call, finish_call}};
     request->body = (Buffer){0};
     size_t size = call->body.size;
     if (!generation_has_room(service, jobs_count(&service->jobs), &call->refusal)) {

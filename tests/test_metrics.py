@@ -159,6 +159,14 @@ def test_known_traffic(server):
     assert values["e2e_request_latency_seconds_sum"] == pytest.approx(queue + prefill + decode)
 
 
+def test_the_time_to_read_a_body_counts(server):
+    body = '{"prompt": "x", "max_tokens": 1, "slow": [' + "0.1," * 500_000 + "0]}"
+    started = time.monotonic()
+    assert call(server, "POST", "/v1/completions", body).status == 200
+    elapsed = time.monotonic() - started
+    assert elapsed / 2 < scrape(server)["e2e_request_latency_seconds_sum"] < elapsed
+
+
 def test_the_prefix_cache_and_the_sizes_of_steps(server):
     for _ in range(2):
         complete(server, "x" * 40, max_tokens=1)

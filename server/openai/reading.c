@@ -3,7 +3,6 @@
 
 #include <limits.h>
 
-#include "base/clock.h"
 #include "base/numbers.h"
 #include "server/openai/prompts.h"
 #include "server/openai/structure.h"
@@ -41,18 +40,13 @@ static const struct {
 };
 
 static void check_supported(const Fields *body) {
-    Buffer text = {0};
     for (size_t i = 0; i < COUNT_OF(unsupported); i++) {
         const char *name = unsupported[i].name, *neutral = unsupported[i].neutral;
         const Json *value = json_get(body->object, name);
-        if (!value) continue;
-        buffer_truncate(&text, 0);
-        json_write(&text, value);
-        if (!neutral || !str_is(buffer_str(&text), neutral))
+        if (value && !(neutral && str_is(json_text(body->arena, value), neutral)))
             field_refuse(body, name, "is not supported; leave it out, or send %s",
                          neutral ? neutral : "null");
     }
-    buffer_free(&text);
 }
 
 static void read_drawing(const Service *service, const Fields *body, Request *request) {
@@ -148,7 +142,6 @@ static void read_chat(const Service *service, const Fields *body, Request *reque
 static Request *read_request(const Service *service, const Fields *body, bool chat) {
     Request *request = NEW(Request, 1);
     request->chat = chat;
-    request->arrived_at = clock_seconds();
     check_supported(body);
     read_drawing(service, body, request);
     read_reply_form(service, body, request);
