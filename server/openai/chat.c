@@ -185,7 +185,6 @@ bool chat_render(const Service *service, const Fields *body, ChatPrompt *prompt)
         bool is_reply = str_is(json_string(json_get(last, "role")), "assistant");
         *prompt = (ChatPrompt){str_copy(body->arena, buffer_str(&rendered)),
                                .last_reply = json_string(is_reply ? json_get(last, "content") : NULL),
-                               .tool_format = habits.tool_style.format,
                                .continues = !conversation.add_generation_prompt};
         prompt->drops_tools = conversation.tools &&
                               is_the_same_without_tools(service->chat_template, conversation, prompt->text);

@@ -7,10 +7,9 @@
 // The texts live in the body's arena.
 typedef struct {
     Str text;
-    Str last_reply;         // the final message's content, if that is the assistant's
-    bool continues;         // the reply goes on from the final message
-    ToolFormat tool_format; // the template's, if there are tools
-    bool drops_tools;       // there are tools, but the text is the same without them
+    Str last_reply;   // the final message's content, if that is the assistant's
+    bool continues;   // the reply goes on from the final message
+    bool drops_tools; // there are tools, but the text is the same without them
 } ChatPrompt;
 
 // False if refused.

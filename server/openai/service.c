@@ -166,10 +166,10 @@ void service_stop_engine(Service *service, const char *cause) {
 }
 
 void service_free(Service *service) {
-    if (service->constraints) constraint_cache_free(service->constraints);
+    constraint_cache_free(service->constraints);
     token_labels_free(service->token_labels);
-    if (service->tokenizer) tokenizer_free(service->tokenizer);
-    if (service->chat_template) chat_template_free(service->chat_template);
+    tokenizer_free(service->tokenizer);
+    chat_template_free(service->chat_template);
     metrics_free(service->metrics);
     arena_free(&service->arena);
 }

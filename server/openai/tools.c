@@ -59,10 +59,9 @@ static void read_choice(const Fields *body, Json *functions, Request *request) {
     }
 }
 
-static ToolFormat choose_format(const Service *service, const Fields *body, const ChatPrompt *chat,
-                                bool must_call) {
+static ToolFormat choose_format(const Service *service, const Fields *body, bool must_call) {
     ToolFormat format = service->options->tool_format;
-    if (!format) format = chat->tool_format;
+    if (!format) format = service->tool_style.format;
     if (format) return format;
     if (must_call) return TOOLS_LLAMA3; // plain JSON, which any model can be held to
     field_refuse(body, "tools",
@@ -86,6 +85,6 @@ void tools_read(const Service *service, const Fields *body, const ChatPrompt *ch
         field_refuse(body, "tools",
                      "would be dropped: this model's chat template does not show them to the model. Start "
                      "the server with a --chat-template that does, or leave them out");
-    parsing->format = choose_format(service, body, chat, request->must_call);
+    parsing->format = choose_format(service, body, request->must_call);
     parsing->functions = request_keep(request, &functions);
 }

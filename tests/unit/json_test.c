@@ -11,10 +11,8 @@ static void check_rewritten(const char *text, const char *wanted) {
     Error error;
     const Json *value = json_parse(&arena, str_from(text), &error);
     CHECK(value, "%s: %s", text, error.message);
-    Buffer out = {0};
-    json_write(&out, value);
-    CHECK(str_is(buffer_str(&out), wanted), "%s gave %s", text, out.data);
-    buffer_free(&out);
+    Str out = json_text(&arena, value);
+    CHECK(str_is(out, wanted), "%s gave %s", text, out.data);
 }
 
 static void check_refused(Str text, const char *cause) {

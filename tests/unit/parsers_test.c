@@ -163,12 +163,10 @@ static Str parse(Arena *arena, ParserSettings settings, Str reply, bool cut_off,
     buffer_printf(&text, "%s|%s", buffer_str(&sent.reasoning).data, buffer_str(&sent.content).data);
     for (const ToolCall *call = sent.calls.items; call && call < sent.calls.items + sent.calls.count; call++)
         buffer_printf(&text, "|%s%s", buffer_str(&call->name).data, buffer_str(&call->arguments).data);
-    Str result = str_copy(arena, buffer_str(&text));
-    buffer_free(&text);
     parser_free(parser);
     message_free(&fresh);
     message_free(&sent);
-    return result;
+    return buffer_keep(&text, arena);
 }
 
 static void test_cases(Arena *arena) {
@@ -193,9 +191,7 @@ static Str mixed_reply(Arena *arena, ToolFormat format, Random *random) {
         if (!random_between(random, 0, 2)) buffer_append(&reply, STR("§"));
         parts--;
     }
-    Str copy = str_copy(arena, buffer_str(&reply));
-    buffer_free(&reply);
-    return copy;
+    return buffer_keep(&reply, arena);
 }
 
 static size_t count_marks(Str text) {

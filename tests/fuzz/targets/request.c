@@ -90,12 +90,8 @@ static void post(Arena *arena, Route route, const Json *object) {
 }
 
 static void check_rewriting(Arena *arena, const Json *value) {
-    Buffer once = {0}, twice = {0};
-    json_write(&once, value);
-    json_write(&twice, fuzz_json(arena, buffer_str(&once)));
-    INVARIANT(str_equal(buffer_str(&once), buffer_str(&twice)));
-    buffer_free(&once);
-    buffer_free(&twice);
+    Str once = json_text(arena, value);
+    INVARIANT(str_equal(once, json_text(arena, fuzz_json(arena, once))));
 }
 
 static void run(Arena *arena, Str input) {
