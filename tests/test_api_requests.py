@@ -8,6 +8,7 @@ from api_support import (
     CPU,
     HELLO,
     REPLY,
+    add_tokens,
     call,
     complete,
     edit_json,
@@ -15,7 +16,7 @@ from api_support import (
     make_scripted_model,
     refusal,
 )
-from checkpoints import CHAT_TEMPLATE, END_OF_TEXT
+from checkpoints import CHAT_TEMPLATE, END_OF_TEXT, END_OF_TURN
 from support import serve
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -294,6 +295,19 @@ def test_a_malformed_body_is_refused(server, body):
 def test_a_body_of_too_many_values_is_refused_unparsed(server):
     body = b'{"prompt": [' + b"1," * 2**22
     assert "the most is 4194304" in error_of(call(server, "POST", COMPLETIONS, body), 413)["message"]
+
+
+def test_a_small_request_cannot_ask_for_gigabytes_of_text(tmp_path):
+    model = add_tokens(make_scripted_model(tmp_path, vocab_size=END_OF_TURN + 2), ["-" * 1000])
+    ids, echo = [END_OF_TURN + 1], {"echo": True, "n": 128, "max_tokens": 1}
+    begun = [*HELLO, {"role": "assistant", "content": "a" * 600_000}]
+    with serve(model, *CPU) as server:
+        for route, fields in [
+            ("/detokenize", {"tokens": ids * 70_000}),
+            (COMPLETIONS, echo | {"prompt": ids * 600}),
+            (CHAT, echo | {"messages": begun, "truncate_prompt_tokens": 1}),
+        ]:
+            assert "67108864" in refusal(server, route, **fields)["message"]
 
 
 def test_the_context_limit_has_the_words_that_clients_look_for(server):

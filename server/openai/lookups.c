@@ -70,6 +70,12 @@ void lookup_text(const Service *service, const Fields *body, Buffer *reply) {
     const Json *list = field_required(body, "tokens", JSON_ARRAY);
     int32_t *ids = ARENA_NEW(body->arena, int32_t, json_count(list));
     if (!list || !field_token_ids(body, "tokens", list, vocabulary, ids)) return;
+    size_t size = 0;
+    for (size_t i = 0; i < list->count; i++) size += tokenizer_piece(service->tokenizer, ids[i]).size;
+    if (size > MAX_RETURNED_TEXT) {
+        field_refuse(body, "tokens", "make %zu bytes of text; the most is %d", size, MAX_RETURNED_TEXT);
+        return;
+    }
     buffer_append(reply, STR("{\"prompt\":"));
     json_write_string(reply, prompt_decode(service, body->arena, ids, list->count));
     buffer_append_char(reply, '}');

@@ -2,6 +2,7 @@
 
 #include <limits.h>
 
+#include "base/json_values.h"
 #include "base/numbers.h"
 
 enum {
@@ -19,6 +20,7 @@ typedef struct {
     const Fields *body;
     Request *request;
     const char *name; // of the field that holds the prompts
+    Str chat_echo;
     bool add_special;
     int most_tokens; // a longer prompt loses its beginning; 0 for no such limit
 } Reader;
@@ -104,7 +106,7 @@ static bool read_text(const Reader *reader, Str text, Prompt *prompt) {
             "makes the token id %d, but the model's ids are 0 to %d; the tokenizer does not match it",
             tokens->items[i], vocabulary - 1);
     }
-    if (reader->request->echo) prompt->echo = str_copy(&reader->request->arena, text);
+    prompt->echo = str_copy(&reader->request->arena, reader->request->echo ? text : reader->chat_echo);
     return fit_context(reader, prompt);
 }
 
@@ -138,15 +140,17 @@ static bool read_prompts(const Reader *reader, const Json *value) {
     request->prompts = ARENA_NEW(&request->arena, Prompt, count);
     request->prompt_count = (int)count;
 
-    size_t echoed = 0;
+    size_t items = 0, bytes = 0;
     for (size_t i = 0; i < count; i++) {
-        if (!read_prompt(reader, several ? &value->items[i] : value, &request->prompts[i])) return false;
-        if (request->echo)
-            echoed += request->prompts[i].tokens.count * n * (size_t)(request->top_logprobs + 2);
-        if (echoed > MAX_ECHOED_ITEMS)
+        Prompt *prompt = &request->prompts[i];
+        if (!read_prompt(reader, several ? &value->items[i] : value, prompt)) return false;
+        if (request->echo) items += prompt->tokens.count * n * (size_t)(request->top_logprobs + 2);
+        bytes += prompt->echo.size * n;
+        if (items > MAX_ECHOED_ITEMS || bytes > MAX_RETURNED_TEXT)
             return field_refuse(reader->body, "echo",
-                                "would return more than %d tokens and log-probabilities; split the request",
-                                MAX_ECHOED_ITEMS);
+                                "would return more than %d tokens and log-probabilities, or %d bytes of "
+                                "text; split the request",
+                                MAX_ECHOED_ITEMS, MAX_RETURNED_TEXT);
     }
     return true;
 }
@@ -161,16 +165,11 @@ static int read_truncation(const Service *service, const Fields *body, const Req
 }
 
 void prompts_read(const Service *service, const Fields *body, const ChatPrompt *chat, Request *request) {
-    // A chat template writes its own BOS.
-    bool add_special = field_bool(body, "add_special_tokens", !chat);
-    Reader reader = {service,     body,
-                     request,     chat ? "messages" : "prompt",
-                     add_special, read_truncation(service, body, request)};
+    Reader reader = {service, body, request, .name = chat ? "messages" : "prompt"};
+    reader.add_special = field_bool(body, "add_special_tokens", !chat); // a chat template writes its own BOS
+    reader.most_tokens = read_truncation(service, body, request);
+    if (chat && field_bool(body, "echo", false)) reader.chat_echo = chat->last_reply;
     if (body->refusal->status) return;
-    if (!chat) {
-        read_prompts(&reader, json_get(body->object, "prompt"));
-    } else if (read_prompts(&reader, &(Json){.type = JSON_STRING, .string = chat->text}) &&
-               field_bool(body, "echo", false)) {
-        request->prompts[0].echo = str_copy(&request->arena, chat->last_reply);
-    }
+    Json text = json_of_string(chat ? chat->text : STR(""));
+    read_prompts(&reader, chat ? &text : json_get(body->object, "prompt"));
 }

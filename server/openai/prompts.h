@@ -4,6 +4,9 @@
 #include "server/openai/chat.h"
 #include "server/openai/request.h"
 
+// The most bytes of text that echo, over all choices, or /detokenize gives back.
+enum { MAX_RETURNED_TEXT = 64 << 20 };
+
 // Fills in the prompts of a request whose lengths and reply form are read. `chat` is NULL for a completion.
 void prompts_read(const Service *service, const Fields *body, const ChatPrompt *chat, Request *request);
 
