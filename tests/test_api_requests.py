@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 
 import pytest
 from api_support import (
@@ -308,6 +309,18 @@ def test_a_small_request_cannot_ask_for_gigabytes_of_text(tmp_path):
             (CHAT, echo | {"messages": begun, "truncate_prompt_tokens": 1}),
         ]:
             assert "67108864" in refusal(server, route, **fields)["message"]
+
+
+def test_a_long_salt_costs_no_more_for_many_choices(server):
+    def seconds(salt, prompts, n):
+        started = time.monotonic()
+        server.post(
+            COMPLETIONS, prompt=["x"] * prompts, n=n, echo=True, max_tokens=0, logprobs=0, cache_salt=salt
+        )
+        return time.monotonic() - started
+
+    long = "s" * 2**23
+    assert seconds(long, 16, 128) < 5 * (seconds(long, 1, 1) + seconds("s", 16, 128))
 
 
 def test_the_context_limit_has_the_words_that_clients_look_for(server):

@@ -1,8 +1,10 @@
 // Reads and checks a request: its plain fields here, and its prompts, tools and shape in their own files.
 #include "server/openai/reading.h"
 
+#include <inttypes.h>
 #include <limits.h>
 
+#include "base/map.h"
 #include "base/numbers.h"
 #include "server/openai/prompts.h"
 #include "server/openai/structure.h"
@@ -132,6 +134,13 @@ static void read_reply_form(const Service *service, const Fields *body, Request 
     request->return_token_ids = field_bool(body, "return_token_ids", false);
 }
 
+// Only a digest is kept, since the engine reads the salt once for each choice.
+static void read_salt(const Fields *body, Request *request) {
+    Str salt = field_string(body, "cache_salt");
+    if (salt.size)
+        request->cache_salt = str_from(str_format(&request->arena, "%" PRIx64, hash_bytes(0, salt)));
+}
+
 static void read_chat(const Service *service, const Fields *body, Request *request) {
     ChatPrompt chat;
     if (!chat_render(service, body, &chat)) return;
@@ -150,7 +159,7 @@ static Request *read_request(const Service *service, const Fields *body, bool ch
     int least = request->echo ? 0 : 1;
     request->max_tokens = field_int(body, "max_tokens", least, INT_MAX, -1);
     request->max_tokens = field_int(body, "max_completion_tokens", least, INT_MAX, request->max_tokens);
-    request->cache_salt = str_copy(&request->arena, field_string(body, "cache_salt"));
+    read_salt(body, request);
 
     if (!chat) prompts_read(service, body, NULL, request);
     if (chat && !body->refusal->status) read_chat(service, body, request);

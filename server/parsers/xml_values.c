@@ -6,7 +6,7 @@
 #include "base/numbers.h"
 #include "server/parsers/machine.h"
 
-// References may form cycles, so a search visits at most 256 schemas.
+// References may form cycles, so a search visits at most 256 schemas, and fewer if they are long.
 enum { WORK_OF_VISIT = 1000, MOST_WORK = 256 * WORK_OF_VISIT };
 enum { ANY_TYPE = (2 << JSON_OBJECT) - 1 };
 
@@ -43,6 +43,7 @@ static unsigned stated_types(const Json *schema) {
 static unsigned types_of(Search *search, const Json *schema, const Str *name) {
     if (!json_is(schema, JSON_OBJECT) || search->work > MOST_WORK) return 0;
     search->work += WORK_OF_VISIT;
+    JSON_FOR_EACH (member, schema) search->work += 1 + json_count(member);
     const Json *property = name ? json_member(json_get(schema, "properties"), *name) : NULL;
     if (name && !property) property = json_get(schema, "additionalProperties");
     if (json_is(property, JSON_OBJECT)) {
