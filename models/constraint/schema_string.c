@@ -89,11 +89,11 @@ static void apply_format(Compiler *compiler, Language *language, Str name, bool 
         language_restrict(compiler, &both,
                           regex_compile(compiler, str_from(formats[i].pattern), REGEX_WHOLE));
         if (formats[i].longest) both.max = MIN(both.max, formats[i].longest);
-        // Its pattern for a host counts both labels and whole, and has few enough states only if cut short.
+        // Zod's host counts each label and the whole, so its states are few enough only if it is cut short.
         if (has_pattern && str_is(name, "hostname"))
             both.term = term_both(compiler->characters, regex_compile(compiler, STR(".{1,63}"), REGEX_WHOLE),
                                   both.term);
-        // Its times may have no seconds or no offset, and then are not the standard's.
+        // Zod's times may have no seconds or no offset, and then are not the standard's.
         bool yields = has_pattern && str_ends_with(name, STR("time")) &&
                       language_spell(compiler, (Language){both.term, 0, UNBOUNDED}, QUOTED) == TERM_NOTHING;
         if (!yields) *language = both;

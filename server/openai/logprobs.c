@@ -61,6 +61,11 @@ static void write_rivals(const Scored *tokens, int count, Buffer *out) {
     buffer_append_char(out, '}');
 }
 
+// Appends a comma, unless the list is empty so far.
+static void list_continue(Buffer *list) {
+    if (list->size) buffer_append_char(list, ',');
+}
+
 void logprobs_add(Logprobs *logprobs, int32_t token, const Score *score, size_t offset) {
     const Request *request = logprobs->request;
     Scored tokens[MAX_TOP_LOGPROBS + 1];

@@ -16,8 +16,3 @@ void logprobs_add(Logprobs *logprobs, int32_t token, const Score *score, size_t 
 // Writes what was added since the last call, or null if the request wants none.
 void logprobs_write(Logprobs *logprobs, Buffer *out);
 void logprobs_free(Logprobs *logprobs);
-
-// Appends a comma, unless the list is empty so far.
-static inline void list_continue(Buffer *list) {
-    if (list->size) buffer_append_char(list, ',');
-}

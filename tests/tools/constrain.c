@@ -1,4 +1,4 @@
-// constrain FOLDER SIZE END_TOKEN...: answers each line of JSON on standard input with one line of JSON.
+// constrain FOLDER SIZE END_TOKEN: answers each line of JSON on standard input with one line of JSON.
 // A request has a "shape", which is {KIND: text, schema or list of shapes}, and any of:
 //   "texts": for each, "verdicts" says how its tokens fare: "whole", "prefix" or "banned"
 //   "walks": that many random walks of at most "steps" tokens, side by side, from "seed". With chance
@@ -17,7 +17,7 @@ typedef struct {
     Tokenizer *tokenizer;
     ConstraintCache *cache;
     int size;
-    Tokens end_tokens;
+    int32_t end_token;
     uint32_t *closers; // a mask of the tokens that have a quote and no backslash
     // Of the current request.
     Constraint *constraint;
@@ -54,13 +54,6 @@ static bool allows(const uint32_t *words, int32_t token) {
     return words[token / 32] >> token % 32 & 1;
 }
 
-static bool is_end(const Driver *driver, int32_t token) {
-    for (size_t i = 0; i < driver->end_tokens.count; i++) {
-        if (driver->end_tokens.items[i] == token) return true;
-    }
-    return false;
-}
-
 // Notes the time for the mask and the advance together.
 static bool advance(Driver *driver, ConstraintMatcher *matcher, int32_t token, double mask_seconds) {
     double start = clock_seconds();
@@ -80,8 +73,8 @@ static TokenMask timed_mask(ConstraintMatcher *matcher, double *seconds) {
 static const char *judge(Driver *driver, Str text) {
     Tokens tokens = {0};
     Error error;
-    INVARIANT(driver->end_tokens.items && tokenizer_encode(driver->tokenizer, text, false, &tokens, &error));
-    ARRAY_PUSH(&tokens, driver->end_tokens.items[0]);
+    INVARIANT(tokenizer_encode(driver->tokenizer, text, false, &tokens, &error));
+    ARRAY_PUSH(&tokens, driver->end_token);
     ConstraintMatcher *matcher = constraint_matcher_new(driver->constraint);
     size_t taken = 0;
     for (; taken < tokens.count; taken++) {
@@ -138,7 +131,7 @@ static void take_step(Driver *driver, Walk *walk, const Json *request) {
     int32_t token = nudged ? draw(driver, mask.words, driver->closers) : -1;
     if (token < 0) token = draw(driver, mask.words, NULL);
     INVARIANT(token >= 0 && advance(driver, walk->matcher, token, seconds));
-    walk->ended = is_end(driver, token);
+    walk->ended = token == driver->end_token;
     if (!walk->ended) ARRAY_PUSH(&walk->tokens, token);
 }
 
@@ -236,12 +229,12 @@ static void serve(Driver *driver) {
 }
 
 int main(int argc, char **argv) {
-    if (argc < 3) die("usage: constrain FOLDER SIZE END_TOKEN...");
+    if (argc != 4) die("usage: constrain FOLDER SIZE END_TOKEN");
     Error error;
     Driver driver = {.tokenizer = tokenizer_load(argv[1], &error), .size = (int)strtol(argv[2], NULL, 10)};
     if (!driver.tokenizer) die("%s", error.message);
-    for (int i = 3; i < argc; i++) ARRAY_PUSH(&driver.end_tokens, (int32_t)strtol(argv[i], NULL, 10));
-    driver.cache = constraint_cache_new(driver.tokenizer, driver.size, driver.end_tokens.items, argc - 3);
+    driver.end_token = (int32_t)strtol(argv[3], NULL, 10);
+    driver.cache = constraint_cache_new(driver.tokenizer, driver.size, &driver.end_token, 1);
     driver.closers = NEW(uint32_t, CEIL_DIV(driver.size, 32));
     for (int32_t token = 0; token < driver.size; token++) {
         Str piece = tokenizer_piece(driver.tokenizer, token);
@@ -251,7 +244,6 @@ int main(int argc, char **argv) {
     serve(&driver);
     constraint_cache_free(driver.cache);
     tokenizer_free(driver.tokenizer);
-    free(driver.end_tokens.items);
     free(driver.closers);
     return 0;
 }
