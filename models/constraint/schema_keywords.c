@@ -1,5 +1,4 @@
 // Checks a schema's keywords and follows its references. A keyword that is not listed is an annotation.
-#include <ctype.h>
 #include <math.h>
 
 #include "base/numbers.h"
@@ -51,6 +50,7 @@ static const Keyword keywords[] = {
     {"maxLength", COUNT, TYPE_STRING, true},
     {"pattern", TEXT, TYPE_STRING, true},
     {"format", TEXT, TYPE_STRING, true},
+    {"contentEncoding", ANY_VALUE, TYPE_STRING, true},
     {"minimum", NUMBER, TYPE_NUMBER, true},
     {"maximum", NUMBER, TYPE_NUMBER, true},
     {"exclusiveMinimum", BOUND, TYPE_NUMBER, true},
@@ -100,6 +100,7 @@ static bool has_form(const Json *value, Form form) {
 }
 
 void schemas_add(SchemaCompiler *schema, Schemas *schemas, const Json *item) {
+    if (!item) return;
     for (size_t i = 0; i < schemas->count; i++) {
         if (schemas->items[i] == item) return;
     }
@@ -107,7 +108,7 @@ void schemas_add(SchemaCompiler *schema, Schemas *schemas, const Json *item) {
         compiler_fail(schema->compiler,
                       "allOf, anyOf and $ref put one value under more than the limit of %d schemas",
                       MOST_SCHEMAS);
-    } else if (item) {
+    } else {
         schemas->items[schemas->count++] = item;
     }
 }
@@ -115,6 +116,11 @@ void schemas_add(SchemaCompiler *schema, Schemas *schemas, const Json *item) {
 const Json *schema_member(SchemaCompiler *schema, const Json *object, Str key) {
     if (!json_is(object, JSON_OBJECT) || !compiler_spend(schema->compiler, object->count / 2)) return NULL;
     return json_member(object, key);
+}
+
+void clauses_spend(SchemaCompiler *schema, const Schemas *clauses) {
+    for (size_t i = 0; i < clauses->count; i++)
+        compiler_spend(schema->compiler, 4 * clauses->items[i]->count);
 }
 
 bool clauses_have(const Schemas *clauses, const char *keyword) {
@@ -162,43 +168,10 @@ static int allowed_types(SchemaCompiler *schema, const Json *clause) {
     return types;
 }
 
-// Undoes the escapes of a URI and then those of a JSON pointer.
-static void decode_step(Str text, Buffer *step) {
-    buffer_truncate(step, 0);
-    for (size_t i = 0; i < text.size; i++) {
-        const char *at = text.data + i;
-        if (at[0] == '%' && i + 2 < text.size && isxdigit((uint8_t)at[1]) && isxdigit((uint8_t)at[2])) {
-            buffer_append_char(step, (char)strtol((char[]){at[1], at[2], 0}, NULL, 16));
-            i += 2;
-        } else if (at[0] == '~' && i + 1 < text.size) {
-            buffer_append_char(step, text.data[++i] == '1' ? '/' : '~');
-        } else {
-            buffer_append_char(step, at[0]);
-        }
-    }
-}
-
-static const Json *child(SchemaCompiler *schema, const Json *parent, Str step) {
-    if (!json_is(parent, JSON_ARRAY)) return schema_member(schema, parent, step);
-    char *end;
-    unsigned long index = strtoul(step.data, &end, 10);
-    return step.size && !*end && index < parent->count ? &parent->items[index] : NULL;
-}
-
 static const Json *resolve(SchemaCompiler *schema, Str reference) {
-    compiler_spend(schema->compiler, reference.size);
-    const Json *target =
-        str_is(reference, "#") || str_starts_with(reference, STR("#/")) ? schema->root : NULL;
-    Buffer step = {0};
-    for (size_t at = 2; target && at <= reference.size;) {
-        Str rest = str_after(reference, at);
-        ptrdiff_t slash = str_find(rest, STR("/"));
-        if (slash >= 0) rest.size = slash;
-        decode_step(rest, &step);
-        target = child(schema, target, buffer_str(&step));
-        at += rest.size + 1;
-    }
-    buffer_free(&step);
+    size_t work = 0;
+    const Json *target = json_follow(schema->root, reference, &work);
+    compiler_spend(schema->compiler, work);
     if (!target) {
         compiler_fail(schema->compiler,
                       "$ref \"%.*s\" names nothing in the schema: use the form \"#/$defs/Name\"",
@@ -216,7 +189,7 @@ static void check_keyword(SchemaCompiler *schema, Demands *demands, const Json *
         } else if (!has_form(member, keyword->form)) {
             compiler_fail(schema->compiler, "%s must be %s", keyword->name, form_names[keyword->form]);
         }
-        if (keyword->form == TEXTS) compiler_spend(schema->compiler, json_count(member));
+        compiler_spend(schema->compiler, 4 * json_count(member));
         if (keyword->is_clause) schemas_add(schema, &demands->clauses, clause);
         demands->described |= keyword->types;
         return;
@@ -255,4 +228,10 @@ static void gather(SchemaCompiler *schema, Demands *demands, const Json *added, 
 
 void demands_add(SchemaCompiler *schema, Demands *demands, const Json *added) {
     gather(schema, demands, added, 0);
+}
+
+Demands demands_of(SchemaCompiler *schema, const Schemas *schemas) {
+    Demands demands = {.types = TYPE_ANY};
+    for (size_t i = 0; i < schemas->count; i++) demands_add(schema, &demands, schemas->items[i]);
+    return demands;
 }

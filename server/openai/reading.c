@@ -1,9 +1,10 @@
 // Reads and checks a request: its plain fields here, and its prompts, tools and shape in their own files.
 #include "server/openai/reading.h"
 
+#include <inttypes.h>
 #include <limits.h>
 
-#include "base/clock.h"
+#include "base/map.h"
 #include "base/numbers.h"
 #include "server/openai/prompts.h"
 #include "server/openai/structure.h"
@@ -41,18 +42,13 @@ static const struct {
 };
 
 static void check_supported(const Fields *body) {
-    Buffer text = {0};
     for (size_t i = 0; i < COUNT_OF(unsupported); i++) {
         const char *name = unsupported[i].name, *neutral = unsupported[i].neutral;
         const Json *value = json_get(body->object, name);
-        if (!value) continue;
-        buffer_truncate(&text, 0);
-        json_write(&text, value);
-        if (!neutral || !str_is(buffer_str(&text), neutral))
+        if (value && !(neutral && str_is(json_text(body->arena, value), neutral)))
             field_refuse(body, name, "is not supported; leave it out, or send %s",
                          neutral ? neutral : "null");
     }
-    buffer_free(&text);
 }
 
 static void read_drawing(const Service *service, const Fields *body, Request *request) {
@@ -138,6 +134,13 @@ static void read_reply_form(const Service *service, const Fields *body, Request 
     request->return_token_ids = field_bool(body, "return_token_ids", false);
 }
 
+// Only a digest is kept, since the engine reads the salt once for each choice.
+static void read_salt(const Fields *body, Request *request) {
+    Str salt = field_string(body, "cache_salt");
+    if (salt.size)
+        request->cache_salt = str_from(str_format(&request->arena, "%" PRIx64, hash_bytes(0, salt)));
+}
+
 static void read_chat(const Service *service, const Fields *body, Request *request) {
     ChatPrompt chat;
     if (!chat_render(service, body, &chat)) return;
@@ -148,7 +151,6 @@ static void read_chat(const Service *service, const Fields *body, Request *reque
 static Request *read_request(const Service *service, const Fields *body, bool chat) {
     Request *request = NEW(Request, 1);
     request->chat = chat;
-    request->arrived_at = clock_seconds();
     check_supported(body);
     read_drawing(service, body, request);
     read_reply_form(service, body, request);
@@ -157,7 +159,7 @@ static Request *read_request(const Service *service, const Fields *body, bool ch
     int least = request->echo ? 0 : 1;
     request->max_tokens = field_int(body, "max_tokens", least, INT_MAX, -1);
     request->max_tokens = field_int(body, "max_completion_tokens", least, INT_MAX, request->max_tokens);
-    request->cache_salt = str_copy(&request->arena, field_string(body, "cache_salt"));
+    read_salt(body, request);
 
     if (!chat) prompts_read(service, body, NULL, request);
     if (chat && !body->refusal->status) read_chat(service, body, request);
