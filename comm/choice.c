@@ -4,6 +4,9 @@
 #include "base/numbers.h"
 #include "comm/choice_survey.h"
 
+// NCCL takes about 10 MB of /dev/shm a connection, and a rank has several.
+enum { NCCL_SHM_MIB_A_RANK = 48 };
+
 int version_number(const char *version) {
     char *end;
     long major = strtol(version, &end, 10), minor = *end == '.' ? strtol(end + 1, NULL, 10) : 0;
@@ -56,18 +59,22 @@ static void survey_ranks(Survey *survey) {
         survey->no_memory_pools |= gpu->memory_pools == NO;
         survey->no_host_register |= gpu->host_register == NO || facts->confidential_computing == YES;
         survey->newest_capability = MAX(survey->newest_capability, version_number(gpu->compute_capability));
+        int on_machine = 1;
         for (int earlier = 0; earlier < rank; earlier++) {
             int other = facts_gpu_of_rank(facts, earlier);
+            bool is_near = facts->gpus[other].machine == gpu->machine;
+            on_machine += is_near;
             if (other == index) survey->shared_gpu = true;
             bool in_one_stage = earlier / survey->tensor_size == rank / survey->tensor_size;
             if (other == index || (!in_one_stage && earlier != rank - survey->tensor_size)) continue;
-            if (facts->gpus[other].machine == gpu->machine) {
+            if (is_near) {
                 survey_pair(survey, other, index);
             } else {
                 survey->spans_machines = true;
                 survey->stage_spans_machines |= in_one_stage;
             }
         }
+        survey->nccl_shm_mib = MAX(survey->nccl_shm_mib, NCCL_SHM_MIB_A_RANK * on_machine);
     }
 }
 
@@ -107,9 +114,7 @@ static void set_nccl_variables(const Survey *survey, PathSettings *settings) {
         set_default(survey, settings, "NCCL_NVLS_ENABLE", "0");
     }
     // These buffers fail without P2P and in many containers. Their stand-in, /dev/shm, only needs room.
-    if (facts->dev_shm_free_mib == UNKNOWN || facts->dev_shm_free_mib >= NCCL_SHM_MIB_A_RANK * facts->ranks) {
-        set_default(survey, settings, "NCCL_CUMEM_HOST_ENABLE", "0");
-    }
+    if (!lacks_shm(survey)) set_default(survey, settings, "NCCL_CUMEM_HOST_ENABLE", "0");
     if (facts->wsl == YES) set_default(survey, settings, "NCCL_CUMEM_ENABLE", "0");
 
     set_default(survey, settings, "NCCL_RAS_ENABLE", "0");

@@ -14,11 +14,9 @@ static void find_missing_pools(Survey *survey) {
         "Nothing needs changing unless you want NCCL, which takes a driver with unified memory.";
     if (survey->vgpu) {
         fix = "Nothing needs changing unless you want NCCL. For that, the hypervisor's administrator can set "
-              "`enable_uvm=1` "
-              "for each "
-              "vGPU (on vSphere `pciPassthru0.cfg.enable_uvm=1`, `pciPassthru1.cfg.enable_uvm=1` and so on), "
-              "which "
-              "takes a whole-GPU profile and turns live migration off.";
+              "`enable_uvm=1` for each vGPU (on vSphere `pciPassthru0.cfg.enable_uvm=1`, "
+              "`pciPassthru1.cfg.enable_uvm=1` and so on), which takes a whole-GPU profile and turns live "
+              "migration off.";
     }
     add_finding(survey, NCCL_PATHS, fix,
                 "The %s has no CUDA memory pools, which NCCL needs, so NCCL is not used.",
@@ -39,22 +37,18 @@ static void find_nccl_limits(Survey *survey) {
                                      "LD_LIBRARY_PATH.",
                                      oldest);
     int version = version_number(facts->nccl_version);
-    if (facts->nccl_found == NO || facts->nccl_probe.result > TRIAL_PASSED) {
+    if (facts->nccl_found == NO || trial_has_failed(&facts->nccl_probe)) {
         const char *detail = facts->nccl_probe.detail;
         add_finding(survey, NCCL_PATHS, install, "NCCL cannot be loaded%s%s.", *detail ? ": " : "", detail);
     } else if (version && version < version_number(oldest)) {
         add_finding(survey, NCCL_PATHS, install, "NCCL %s is too old for this GPU.", facts->nccl_version);
     }
-    if (survey->shared_gpu) return; // NCCL then talks through sockets
-    int needed = NCCL_SHM_MIB_A_RANK * facts->ranks;
-    if (facts->dev_shm_free_mib != UNKNOWN && facts->dev_shm_free_mib < needed) {
-        add_finding(
-            survey, BIT(PATH_NCCL_SHM),
-            "Start the container with `--shm-size=1g`, or in Kubernetes mount an `emptyDir` with `medium: "
-            "Memory` at /dev/shm.",
-            "/dev/shm has %d MiB free, too little for NCCL, which needs about %d MiB.",
-            facts->dev_shm_free_mib, needed);
-    }
+    if (survey->shared_gpu || !lacks_shm(survey)) return; // on a shared GPU, NCCL talks through sockets
+    add_finding(survey, BIT(PATH_NCCL_SHM),
+                "Start the container with `--shm-size=1g`, or in Kubernetes mount an `emptyDir` with "
+                "`medium: Memory` at /dev/shm.",
+                "/dev/shm has %d MiB free, too little for NCCL, which needs about %d MiB.",
+                facts->dev_shm_free_mib, survey->nccl_shm_mib);
 }
 
 static void find_unregistered_memory(Survey *survey) {
@@ -162,7 +156,7 @@ static void find_failed_self_test(Survey *survey, CommPath path) {
                                            [TRIAL_WRONG_SUMS] = "gave wrong sums",
                                            [TRIAL_SETUP_FAILED] = "could not be set up"};
     const TrialFacts *tests = survey->facts->self_tests, *test = &tests[path];
-    if (test->result <= TRIAL_PASSED) return;
+    if (!trial_has_failed(test)) return;
     unsigned rules_out = BIT(path);
     const char *fix = BIT(path) & NCCL_PATHS ? "For NCCL's own account, run again with NCCL_DEBUG=INFO." : "";
     const char *consequence = "it is off";
@@ -184,10 +178,9 @@ static void find_failed_self_test(Survey *survey, CommPath path) {
 }
 
 static void find_failed_probe(Survey *survey, const TrialFacts *probe, const char *source) {
-    if (probe->result <= TRIAL_PASSED) return;
+    if (!trial_has_failed(probe)) return;
     add_finding(survey, 0, "Check that `nvidia-smi` answers, and look for Xid errors in `dmesg`.",
-                "Some facts are unknown because %s gave no answer: %s.", source,
-                *probe->detail ? probe->detail : TRIAL_NAMES[probe->result]);
+                "Some facts are unknown because %s gave no answer: %s.", source, what_went_wrong(probe));
 }
 
 // It comes last, since `custom` depends on whether NCCL is left to join the stages.
@@ -195,7 +188,7 @@ static void find_other_machines(Survey *survey) {
     if (!survey->spans_machines) return;
     const TrialFacts *tests = survey->facts->self_tests;
     bool spares_custom = !survey->stage_spans_machines && !(paths_ruled_out(survey) & BIT(PATH_NCCL));
-    bool has_failed = tests[PATH_NCCL].result > TRIAL_PASSED || tests[PATH_NCCL_SHM].result > TRIAL_PASSED;
+    bool has_failed = trial_has_failed(&tests[PATH_NCCL]) || trial_has_failed(&tests[PATH_NCCL_SHM]);
     add_finding(survey, BIT(PATH_HOST) | (spares_custom ? 0 : BIT(PATH_CUSTOM)),
                 has_failed ? "Let the machines reach each other on every TCP port, and name their network in "
                              "NCCL_SOCKET_IFNAME. NCCL_IB_DISABLE=1 leaves out an InfiniBand that fails."

@@ -31,7 +31,7 @@ static const char *or_unknown(const char *text) {
 
 static bool probe_failed(Survey *survey) {
     const TrialFacts *probe = &survey->facts->cuda_probe;
-    if (probe->result <= TRIAL_PASSED) return false;
+    if (!trial_has_failed(probe)) return false;
     const char *fix = RESET_FIX;
     if (probe->result == TRIAL_SETUP_FAILED)
         fix = "Mount /proc, and check the limits on processes and files.";
@@ -41,8 +41,7 @@ static bool probe_failed(Survey *survey) {
                          "LOCKSTEP_PROBE_SECONDS.",
                          fix);
     }
-    return REFUSE(survey, fix, "The CUDA driver gave no answer: %s.",
-                  *probe->detail ? probe->detail : TRIAL_NAMES[probe->result]);
+    return REFUSE(survey, fix, "The CUDA driver gave no answer: %s.", what_went_wrong(probe));
 }
 
 static bool has_no_gpu(Survey *survey) {
@@ -104,8 +103,7 @@ static bool awaits_fabric(Survey *survey) {
         "Install the fabric manager of the driver's exact version (%s) and run `systemctl start "
         "nvidia-fabricmanager`; from B200 on it also needs the NVLink subnet manager (nvlsm) and `modprobe "
         "ib_umad`. Where that cannot be done, set `options nvidia NVreg_NvLinkDisable=1` in /etc/modprobe.d "
-        "and "
-        "reboot, at the cost of NVLink.",
+        "and reboot, at the cost of NVLink.",
         driver);
     const char *code = error > 0 ? str_format(survey->arena, " (error %d)", error) : "";
     return REFUSE(survey, fix, "The NVSwitch fabric is not up, so CUDA cannot start on any GPU%s.", code);
@@ -173,12 +171,10 @@ static bool rank_lacks_gpu(Survey *survey, int rank) {
                       "--devices names GPU %d, but the last visible GPU is %d.", index, count - 1);
     }
     if (index >= count) {
-        const char *fix = str_format(survey->arena,
-                                     "Use -tp %d, or make more GPUs visible (CUDA_VISIBLE_DEVICES, "
-                                     "or the container's --gpus).",
-                                     count);
-        return REFUSE(survey, fix, "%d ranks need as many GPUs, but only %d can be seen.", facts->ranks,
-                      count);
+        return REFUSE(survey,
+                      "Lower -tp, -pp or -dp, or make more GPUs visible (CUDA_VISIBLE_DEVICES, or the "
+                      "container's --gpus).",
+                      "%d ranks need as many GPUs, but only %d can be seen.", facts->ranks, count);
     }
     const char *capability = facts->gpus[index].compute_capability;
     if (!version_number(capability) || version_number(capability) >= version_number("8.0")) return false;
@@ -189,10 +185,10 @@ static bool rank_lacks_gpu(Survey *survey, int rank) {
 // The self-test of `single` is that workers open their GPUs, which every path needs.
 static bool gpu_does_not_open(Survey *survey) {
     const TrialFacts *test = &survey->facts->self_tests[PATH_SINGLE];
-    if (test->result <= TRIAL_PASSED) return false;
+    if (!trial_has_failed(test)) return false;
     return REFUSE(
         survey, "Check with `nvidia-smi` that the GPUs have free memory, and look for Xid errors in `dmesg`.",
-        "A worker cannot open its GPU: %s.", *test->detail ? test->detail : TRIAL_NAMES[test->result]);
+        "A worker cannot open its GPU: %s.", what_went_wrong(test));
 }
 
 void find_refusal(Survey *survey) {

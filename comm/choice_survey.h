@@ -10,9 +10,6 @@ enum {
     ALL_PATHS = BIT(PATH_COUNT) - 1,
 };
 
-// NCCL takes about 10 MB of /dev/shm a connection, and a rank has several.
-enum { NCCL_SHM_MIB_A_RANK = 48 };
-
 typedef struct {
     Arena *arena;
     const MachineFacts *facts;
@@ -23,6 +20,7 @@ typedef struct {
     // Each is true if it is known of any rank's GPU.
     bool shared_gpu, vgpu, mig, no_memory_pools, no_host_register;
     int newest_capability; // as version_number gives it
+    int nccl_shm_mib;      // what NCCL needs of /dev/shm on the machine with the most ranks
     bool spans_machines, stage_spans_machines;
     // Pairs of ranks that talk, on different GPUs of one machine: all of them, and by their peer access.
     // Unknown access counts as PCIe.
@@ -39,6 +37,16 @@ void add_finding(Survey *survey, unsigned rules_out, const char *fix, const char
     __attribute__((format(printf, 4, 5)));
 
 unsigned paths_ruled_out(const Survey *survey);
+
+static inline bool lacks_shm(const Survey *survey) {
+    int free_mib = survey->facts->dev_shm_free_mib;
+    return free_mib != UNKNOWN && free_mib < survey->nccl_shm_mib;
+}
+
+// For a trial that has failed.
+static inline const char *what_went_wrong(const TrialFacts *trial) {
+    return *trial->detail ? trial->detail : TRIAL_NAMES[trial->result];
+}
 
 // Adds the one finding that keeps the ranks from running at all, if there is one.
 void find_refusal(Survey *survey);

@@ -18,7 +18,7 @@ void facts_set_text(char *field, size_t size, Str text) {
 
 void facts_record(TrialFacts *trial, int result, const char *detail) {
     trial->result = result;
-    SET_FACT_TEXT(trial->detail, str_from(detail ? detail : ""));
+    SET_FACT_TEXT(trial->detail, str_from(detail));
 }
 
 const char *facts_variable(const MachineFacts *facts, const char *name) {

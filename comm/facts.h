@@ -59,6 +59,11 @@ typedef struct {
     double microseconds[LATENCY_SIZES];
 } TrialFacts;
 
+// One with no result has not.
+static inline bool trial_has_failed(const TrialFacts *trial) {
+    return trial->result != UNKNOWN && trial->result != TRIAL_PASSED;
+}
+
 typedef struct {
     char name[64], value[192];
 } EnvironmentVariable;
@@ -86,7 +91,7 @@ typedef struct {
     int cuda_error, nvml_error;  // from starting each; 0 is success
     Answer nvlink_disabled;      // by the module option NVreg_NvLinkDisable
     Answer confidential_computing, confidential_computing_ready;
-    int multicast_error; // CUDA's code, once setting up NVSwitch multicast has been tried
+    int multicast_error; // CUDA's code from setting up NVSwitch multicast; only a report can give it
 
     Answer nccl_found;
     char nccl_path[256], nccl_version[24];

@@ -81,7 +81,7 @@ static void learn_limits(MachineFacts *all, const NodeFacts *node) {
     if (*own->nccl_version && strcmp(own->nccl_version, all->nccl_version) != 0)
         error_set(&lack, "%s has NCCL %s, and an earlier node %s", node->name, own->nccl_version,
                   all->nccl_version);
-    if (own->nccl_found == NO || own->nccl_probe.result > TRIAL_PASSED)
+    if (own->nccl_found == NO || trial_has_failed(&own->nccl_probe))
         error_set(&lack, "%s lacks it%s%s", node->name, *own->nccl_probe.detail ? ", " : "",
                   own->nccl_probe.detail);
     if (*lack.message) facts_record(&all->nccl_probe, TRIAL_SETUP_FAILED, lack.message);

@@ -106,6 +106,7 @@ def test_attestation_is_not_blamed_on_the_fabric(decide):
 VGPU = {"virtualization": "vgpu", "memory_pools": False}
 PASSTHROUGH = every_gpu(iommu="passthrough")
 BRIDGES = {"links": [{"peer_access": True, "nvlink": False}, {"between": [0, 1], "nvlink": True}]}
+TWO_MACHINES = {"gpus": [{"machine": 0}] * 8 + [{"machine": 1}] * 8}
 
 
 @pytest.mark.parametrize(
@@ -113,6 +114,7 @@ BRIDGES = {"links": [{"peer_access": True, "nvlink": False}, {"between": [0, 1],
     [
         (1, {"gpus": [VGPU] * 4}, "-tp 4", "host", "no P2P"),
         (1, {}, "-tp 2", "", "only 1 can be seen"),
+        (1, {}, "-pp 2", "", "only 1 can be seen"),
         (1, {}, "--devices 0,0", "custom host", "within one GPU, without NCCL"),
         (1, {}, "--devices 0,1", "", "names GPU 1"),
         (1, {}, "--comm nccl", "single", ""),
@@ -126,6 +128,7 @@ BRIDGES = {"links": [{"peer_access": True, "nvlink": False}, {"between": [0, 1],
         (1, {"libcuda_found": False, "cuda_error": None}, "", "", "--gpus all"),
         (1, {"amd_gpus": 1}, "", "single", ""),
         (2, {}, "-tp 1", "", "fabric manager"),
+        (2, {"ranks": None, "gpus": []}, "-pp 2", "", "fabric manager"),
         (2, {"cuda_error": 3}, "", "", "ib_umad"),
         (2, {"cuda_error": None}, "", "", "ib_umad"),
         (2, {"gpus": []}, "", "", "ib_umad"),
@@ -140,7 +143,10 @@ BRIDGES = {"links": [{"peer_access": True, "nvlink": False}, {"between": [0, 1],
         (4, {"links": []}, "", ALL_PATHS, "NVLink"),
         (4, every_gpu(fabric="failed"), "", "nccl nccl-shm custom host", "fabric is not up"),
         (4, {"dev_shm_free_mib": 64}, "", "custom nccl host", ""),
+        (4, TWO_MACHINES | {"dev_shm_free_mib": 384}, "-tp 16", "nccl nccl-shm", ""),
+        (4, TWO_MACHINES | {"dev_shm_free_mib": 383}, "-tp 16", "nccl", ""),
         (4, {}, "-tp 1", "single", ""),
+        (4, {}, "-tp 8 -pp 2", "", "Lower -tp, -pp or -dp"),
         (4, {}, "--disable-custom-all-reduce", "nccl nccl-shm host", "--disable-custom-all-reduce"),
         (4, {}, "--comm host", "host", "as --comm asks"),
         (4, {}, "--comm custom --disable-custom-all-reduce", "", "--comm custom cannot"),

@@ -4,10 +4,10 @@ import os
 import re
 import shutil
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
+from ranks import wait_until
 from stand_ins import CRASH, HANG, SONAMES, Machine, is_running
 from support import ROOT
 
@@ -15,13 +15,6 @@ MEMORY_POOLS = "attribute_115"
 DRIVER = (
     "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  580.126.09  Release Build\nGCC version: 12.2\n"
 )
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def column(facts, name):

@@ -18,12 +18,10 @@ static Answer has_attribute(int device, int which) {
 // As NVML spells it.
 static void write_uuid(GpuFacts *gpu, const unsigned char *bytes) {
     Buffer text = {0};
+    buffer_append(&text, STR("GPU"));
     for (int i = 0; i < 16; i++) {
-        buffer_printf(&text, "%s%02x",
-                      i == 0                            ? "GPU-"
-                      : i >= 4 && i <= 10 && i % 2 == 0 ? "-"
-                                                        : "",
-                      bytes[i]);
+        bool starts_group = i == 0 || i == 4 || i == 6 || i == 8 || i == 10;
+        buffer_printf(&text, "%s%02x", starts_group ? "-" : "", bytes[i]);
     }
     SET_FACT_TEXT(gpu->uuid, buffer_str(&text));
     buffer_free(&text);

@@ -44,8 +44,8 @@ Probe probe_start(ProbeKind kind) {
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_adddup2(&actions, file, STDIN_FILENO);
-    posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "/dev/null", O_WRONLY,
-                                     0); // libraries may print
+    // Libraries may print.
+    posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
     char *arguments[] = {program_invocation_name, "facts", (char *)PROBES[kind].name, NULL};
     probe.start_failure = posix_spawn(&probe.pid, "/proc/self/exe", &actions, NULL, arguments, environ);
     posix_spawn_file_actions_destroy(&actions);

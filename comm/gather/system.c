@@ -69,8 +69,8 @@ static void scan_bus(Arena *arena, MachineFacts *facts) {
 
 static void read_driver(Arena *arena, MachineFacts *facts) {
     const char *folder = system_path(arena, "/proc/driver/nvidia");
-    // The first word that starts with a digit: "NVRM version: NVIDIA UNIX x86_64 Kernel Module  570.124.06
-    // ..."
+    // The first word that starts with a digit, in "NVRM version: NVIDIA UNIX x86_64 Kernel Module
+    // 570.124.06".
     const char *word = strchr(read_text(arena, folder, "version"), ' ');
     while (word && !isdigit((unsigned char)word[1])) word = strchr(word + 1, ' ');
     if (word) SET_FACT_TEXT(facts->kernel_driver_version, ((Str){word + 1, strspn(word + 1, "0123456789.")}));

@@ -17,7 +17,8 @@ typedef struct {
 
 static const Flag FLAGS[] = {
     {"--tensor-parallel-size -tp --tp", FLAG_INTEGER, offsetof(DoctorOptions, engine.layout.tensor_size),
-     "The ranks of a stage. By default all GPUs get a rank, or as in --facts.", .low = 1, .high = MAX_GPUS},
+     "The ranks of a stage. By default all GPUs get a rank, or as in --facts; with several nodes, 1.",
+     .low = 1, .high = MAX_GPUS},
     {"--pipeline-parallel-size -pp --pp", FLAG_INTEGER, offsetof(DoctorOptions, engine.layout.stages),
      "The stages of a pipeline. By default 1, or as in --facts.", .low = 1, .high = MAX_GPUS},
     {"--devices", FLAG_TEXT, offsetof(DoctorOptions, engine.devices),
@@ -77,6 +78,11 @@ static bool find_facts(Arena *arena, const DoctorOptions *options, MachineFacts 
     if (!facts_set_ranks(facts, layout.tensor_size * MAX(layout.stages, 1), options->engine.devices, error))
         return false;
     if (!options->facts_file) facts_gather(facts);
+    // Too few GPUs, or none that work, are the machine's fault and get its verdict.
+    if (facts->ranks < facts->stages && !options->engine.devices) {
+        facts->ranks = facts->stages;
+        facts->device_count = 0;
+    }
     if (facts->ranks % facts->stages)
         return error_set(error, "%d stages cannot share %d ranks: give -tp too", facts->stages, facts->ranks);
     return options->facts_file || test_paths(options, NULL, facts, error);

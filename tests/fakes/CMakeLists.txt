@@ -1,4 +1,4 @@
-# Stand-ins for NVIDIA's libraries, which tests/test_doctor.py puts on LD_LIBRARY_PATH. Each also comes in
+# Stand-ins for NVIDIA's libraries, which tests/stand_ins.py puts on LD_LIBRARY_PATH. Each also comes in
 # an old form that lacks the newer functions.
 foreach(name cuda nvml nccl)
     add_library(fake_${name} MODULE ${name}.c)
