@@ -98,8 +98,6 @@ static bool start(Front *front, const ServeOptions *options, Error *error) {
 }
 
 static int serve(const ServeOptions *options) {
-    signal(SIGINT, on_signal);
-    signal(SIGTERM, on_signal);
     uv_loop_t *loop = uv_default_loop();
     Front front = {.status_due.data = &front.service};
     front.engine_woke.data = front.signalled.data = front.stop_due.data = &front;
@@ -135,7 +133,12 @@ static bool plan_or_follow(const ServeOptions *options, Arena *arena, Error *err
            site_follow(&engine, &nodes, error);
 }
 
-static int run_without_serving(const ServeOptions *options, Arena *arena) {
+static int run(const ServeOptions *options, Arena *arena) {
+    if (!options->dry_run) { // whose status of 0 would say that the model fits
+        signal(SIGINT, on_signal);
+        signal(SIGTERM, on_signal);
+        if (options->nodes.options.rank == 0) return serve(options);
+    }
     Error error;
     bool ok = plan_or_follow(options, arena, &error);
     if (!ok) log_error("%s", error.message);
@@ -146,9 +149,7 @@ int serve_main(int argc, char **argv) {
     Arena arena = {0};
     ServeOptions options;
     int status;
-    if (serve_options_parse(argc, argv, &arena, &options, &status))
-        status = options.dry_run || options.nodes.options.rank > 0 ? run_without_serving(&options, &arena)
-                                                                   : serve(&options);
+    if (serve_options_parse(argc, argv, &arena, &options, &status)) status = run(&options, &arena);
     arena_free(&arena);
     return status;
 }

@@ -77,42 +77,14 @@ def test_nodes_give_the_answers_of_one_process(model, group, count, flags):
     ("launcher", "layout"), [("torchrun", "-tp"), ("torchrun", "-pp"), ("mpirun", "-tp"), ("mpirun", "-pp")]
 )
 def test_launchers_start_the_nodes(model, group, device, launcher, layout):
-    if launcher == "torchrun":
-        command = (
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--nproc-per-node=2",
-            f"--master-port={group.port}",
-            "--no-python",
-        )
-    elif shutil.which("mpirun"):
-        command = (
-            "mpirun",
-            "--allow-run-as-root",
-            "--oversubscribe",
-            "--bind-to",
-            "none",
-            "-n",
-            2,
-            "-x",
-            f"MASTER_PORT={group.port}",
-        )
-    else:
+    if launcher == "mpirun" and not shutil.which("mpirun"):
         pytest.skip("no mpirun")
+    torchrun = f"-m torch.distributed.run --nproc-per-node=2 --master-port={group.port} --no-python"
+    mpirun = f"mpirun --allow-run-as-root --oversubscribe --bind-to none -n 2 -x MASTER_PORT={group.port}"
+    command = [sys.executable, *torchrun.split()] if launcher == "torchrun" else mpirun.split()
     on_gpu = device != CPU
-    launched = group.launch(
-        *command,
-        LOCKSTEP,
-        "serve",
-        model,
-        *device,
-        layout,
-        2,
-        "--port",
-        0,
-        LOCKSTEP_FAULTS="own-machine" * on_gpu,
-    )
+    command += [LOCKSTEP, "serve", model, *device, layout, 2, "--port", 0]
+    launched = group.launch(*command, LOCKSTEP_FAULTS="own-machine" * on_gpu)
     launched.wait_until_ready(120)
     assert f"other nodes at 127.0.0.1 port {group.port + (launcher == 'torchrun')}" in launched.log
     assert ("go by NCCL" in launched.log) == on_gpu
@@ -166,6 +138,18 @@ def test_a_missing_node_is_named(model, group):
     wanted = f"missing after 1.5 s at 127.0.0.1 port {group.port} (see --dist-timeout): node 1, node 3"
     assert wanted in error_of(first) and wanted in error_of(third)
     assert f"node 0 is missing at 127.0.0.1 port {group.port}" in error_of(group.node(1, *words, count=4))
+
+
+def test_a_node_that_waits_can_be_stopped(model, group):
+    words = (model, *CPU, "-tp", 3)
+    early = group.node(1, *words, count=3)
+    wait_until(lambda: "waiting up to" in early.log)
+    stop(early)
+
+    first, second = (group.node(rank, *words, count=3) for rank in (0, 1))
+    wait_until(lambda: "has joined" in first.log and "has reached node 0" in second.log)
+    stop(second)
+    assert ") is lost: it was told to stop" in error_of(first)
 
 
 def test_only_holders_of_the_key_get_in_and_others_keep_nobody_out(model, group):

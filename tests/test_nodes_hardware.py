@@ -5,10 +5,7 @@ import json
 import pytest
 from checkpoints import make_checkpoint
 from nodes import error_of, group_in, stop
-from ranks import (
-    nccl_settings,
-    workers_of,
-)
+from ranks import nccl_settings, workers_of
 from stand_ins import ON_STAND_INS, Machine
 from streams import answer
 

@@ -8,8 +8,6 @@
 #include "base/log.h"
 #include "engine/nodes/rendezvous.h"
 
-enum { GLANCE_MILLISECONDS = 250 };
-
 // The far end of a worker's channel.
 typedef struct {
     Channel channel;

@@ -9,7 +9,7 @@
 #include "engine/nodes/rendezvous.h"
 
 // A launcher signals all nodes at about the same time. If the first then finishes its requests, it needs us.
-enum { GRACE_SECONDS = 2, GLANCE_MILLISECONDS = 250 };
+enum { GRACE_SECONDS = 2 };
 
 typedef struct {
     uint32_t number;
@@ -92,12 +92,12 @@ static void look_for_frozen_workers(Follower *follower) {
     }
 }
 
-static void tend_worker(Follower *follower, Worker *worker) {
+static void tend_worker(Follower *follower, Worker *worker, double exit_deadline) {
     Channel *channel = &worker->channel;
     while (channel_has_message(channel))
         wire_send(&follower->wire, (Frame){FRAME_MESSAGE, worker->number, channel_take(channel)});
     if (!channel->ended || worker->has_exited) return;
-    if (!process_reap(&worker->process, clock_seconds() + EXIT_SECONDS)) worker->process.status = SIGKILL;
+    if (!process_reap(&worker->process, exit_deadline)) worker->process.status = SIGKILL;
     worker->has_exited = true;
     send_status(follower, worker, FRAME_EXIT, worker->process.status);
 }
@@ -108,9 +108,10 @@ static void take_turn(Follower *follower) {
     for (size_t i = 0; i < count; i++) interests[i] = channel_interest(&follower->workers.items[i].channel);
     interests[count] = channel_interest(&follower->wire.channel);
     poll(interests, count + 1, GLANCE_MILLISECONDS);
+    double exit_deadline = clock_seconds() + EXIT_SECONDS; // one for all, since the wire is silent meanwhile
     for (size_t i = 0; i < count; i++) {
         if (interests[i].revents) channel_pump(&follower->workers.items[i].channel);
-        tend_worker(follower, &follower->workers.items[i]);
+        tend_worker(follower, &follower->workers.items[i], exit_deadline);
     }
     free(interests);
     look_for_frozen_workers(follower);
@@ -121,7 +122,7 @@ static void take_turn(Follower *follower) {
 bool follow_first_node(const NodeOptions *options, NodeFacts *own, const char *model_folder, Error *error) {
     Follower follower = {.model_folder = model_folder};
     if (!rendezvous_join(options, own, &follower.wire, error)) return false;
-    log_info("%s has joined; node 0 serves", own->name);
+    log_info("%s has reached node 0, which serves once all have come", own->name);
     signal(SIGINT, count_signal);
     signal(SIGTERM, count_signal);
     for (double leave_at = INFINITY; !follower.dismissed && signals < 2;) {

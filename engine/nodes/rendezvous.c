@@ -7,7 +7,6 @@
 
 // A node says who it is as soon as it is admitted.
 enum { HELLO_SECONDS = 5, LONGEST_VALUE = 120 };
-static const double GLANCE_SECONDS = 0.25;
 
 static Str cut_at(Str *rest, char separator) {
     const char *found = memchr(rest->data, separator, rest->size);
@@ -59,7 +58,7 @@ static bool welcome(Gathering *gathering, int socket, Error *error) {
     Wire wire = wire_open(socket);
     Frame frame;
     if (!channel_await_message(&wire.channel, clock_seconds() + HELLO_SECONDS) || !wire_take(&wire, &frame)) {
-        wire_close(&wire, "");
+        wire_close(&wire, "this node did not say in time who it is");
         return true; // it counts as missing
     }
     if (take_hello(gathering, &wire, frame.body, error)) return true;
@@ -72,9 +71,11 @@ static bool check_those_present(Gathering *gathering, Error *error) {
         Wire *wire = &gathering->wires[rank];
         if (!*gathering->nodes[rank].name) continue;
         wire_pump(wire);
-        wire_take(wire, &(Frame){0});
-        if (wire_failure(wire))
-            return error_set(error, "%s is lost: %s", gathering->nodes[rank].name, wire_failure(wire));
+        Frame goodbye; // nothing else can come yet
+        bool has_left = wire_take(wire, &goodbye);
+        if (!has_left && !wire_failure(wire)) continue;
+        Str cause = has_left ? goodbye.body : str_from(wire_failure(wire));
+        return error_set(error, "%s is lost: %.*s", gathering->nodes[rank].name, STR_ARGS(cause));
     }
     return true;
 }
@@ -99,15 +100,14 @@ bool rendezvous_host(const NodeOptions *options, NodeFacts *nodes, Wire *wires, 
     double deadline = clock_seconds() + options->seconds;
     bool ok = true;
     while (ok && gathering.present < options->count) {
-        int socket = door_admit(door, GLANCE_SECONDS);
+        int socket = door_admit(door, GLANCE_MILLISECONDS / 1000.0);
         ok = socket >= 0 ? welcome(&gathering, socket, error)
                          : clock_seconds() < deadline || name_the_missing(&gathering, door, error);
         ok = ok && check_those_present(&gathering, error);
     }
     door_close(door);
-    for (int rank = 1; rank < options->count; rank++) {
-        if (ok) wire_send(&wires[rank], (Frame){.kind = FRAME_WELCOME});
-        if (!ok && *nodes[rank].name) wire_close(&wires[rank], error->message);
+    for (int rank = 1; !ok && rank < options->count; rank++) {
+        if (*nodes[rank].name) wire_close(&wires[rank], error->message);
     }
     return ok;
 }
@@ -126,18 +126,5 @@ bool rendezvous_join(const NodeOptions *options, NodeFacts *own, Wire *wire, Err
     part_put(&hello, own, sizeof *own);
     wire_send(wire, (Frame){FRAME_HELLO, .body = buffer_str(&hello)});
     buffer_free(&hello);
-
-    Frame frame = {0};
-    while (!wire_take(wire, &frame) && !wire_failure(wire)) {
-        channel_await_message(&wire->channel, clock_seconds() + GLANCE_SECONDS);
-        wire_pump(wire);
-    }
-    if (frame.kind == FRAME_WELCOME) return true;
-    if (frame.kind == FRAME_BYE) {
-        error_set(error, "node 0 has given up: %.*s", STR_ARGS(frame.body));
-    } else {
-        error_set(error, "node 0 is lost: %s", wire_failure(wire));
-    }
-    wire_close(wire, "");
-    return false;
+    return true;
 }

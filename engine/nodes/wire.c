@@ -6,7 +6,7 @@
 
 #include "base/clock.h"
 
-enum { BEAT_SECONDS = 1, GOODBYE_SECONDS = 1 };
+enum { BEAT_SECONDS = 1, SILENCE_SECONDS = 15, GOODBYE_SECONDS = 1 };
 
 Wire wire_open(int socket) {
     setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));

@@ -6,12 +6,12 @@
 
 #include "engine/link/channel.h"
 
-enum { SILENCE_SECONDS = 15 };
+// The longest that a wire's owner sleeps between pumps.
+enum { GLANCE_MILLISECONDS = 250 };
 
 typedef enum {
     FRAME_BEAT,
-    FRAME_HELLO,    // to the first node: the terms, the sender's rank and its NodeFacts
-    FRAME_WELCOME,  // all nodes have come
+    FRAME_HELLO,    // to the first node: the sender's name, terms, rank and NodeFacts
     FRAME_MESSAGE,  // to or from a worker. The first is its Assignment, which starts it
     FRAME_KILL,     // the worker, and forget it
     FRAME_EXIT,     // of the worker, with its wait status
@@ -38,7 +38,7 @@ Wire wire_open(int socket);
 void wire_close(Wire *wire, const char *cause);
 
 void wire_send(Wire *wire, Frame frame);
-// Sends and receives what it can. It must be called at least once a second.
+// Sends and receives what it can. It also sends the beat.
 void wire_pump(Wire *wire);
 // The next frame that is no beat, if one has come. Its body is valid until the wire is pumped.
 bool wire_take(Wire *wire, Frame *frame);
