@@ -270,6 +270,13 @@ def test_the_key_comes_from_the_environment(mock, bench):
     assert "sesame" not in run.stdout + run.stderr + run.path.read_text()
 
 
+def test_a_header_flag_replaces_the_usual_header(mock, bench):
+    mock.key = "sesame"
+    headers = ["authorization=Bearer sesame", "Content-Type=text/json"]
+    bench(mock.url, "--header", *headers, env={"OPENAI_API_KEY": "another"})
+    assert mock.last_headers.get_all("Content-Type") == ["text/json"]
+
+
 def test_no_server_is_one_line(bench):
     with socket.socket() as unlistening:
         unlistening.bind(("127.0.0.1", 0))

@@ -1,26 +1,32 @@
 // libcurl, set up for an OpenAI server.
 #include "server/bench/client.h"
 
+#include <strings.h>
+
 #include "base/environment.h"
 
 enum { CONNECT_SECONDS = 60, CALL_SECONDS = 60, REQUEST_SECONDS = 6 * 3600, MAX_REPLY_SIZE = 256 << 20 };
 
-static void add_header(Client *client, const char *line) {
+static void add_usual_header(Client *client, const char *line) {
+    for (const struct curl_slist *given = client->headers; given; given = given->next) {
+        if (strncasecmp(given->data, line, strcspn(line, ":") + 1) == 0) return;
+    }
     client->headers = curl_slist_append(client->headers, line);
 }
 
 void client_open(Client *client, const BenchOptions *options, Arena *arena) {
     *client = (Client){options->root_url, .caller = curl_easy_init()};
-    add_header(client, "Content-Type: application/json");
-    add_header(client, "Expect:"); // a round trip that would count as the server's time
-    const char *key = environment_or("OPENAI_API_KEY", NULL);
-    if (key)
-        add_header(client, str_format(arena, "Authorization: Bearer %.*s", (int)strcspn(key, "\r\n"), key));
     for (size_t i = 0; i < options->headers.count; i++) {
         char *line = str_format(arena, "%s", options->headers.items[i]);
         line[strcspn(line, "=")] = ':';
-        add_header(client, line);
+        client->headers = curl_slist_append(client->headers, line);
     }
+    add_usual_header(client, "Content-Type: application/json");
+    add_usual_header(client, "Expect:"); // a round trip that would count as the server's time
+    const char *key = environment_or("OPENAI_API_KEY", NULL);
+    if (key)
+        add_usual_header(client,
+                         str_format(arena, "Authorization: Bearer %.*s", (int)strcspn(key, "\r\n"), key));
 }
 
 void client_close(Client *client) {
