@@ -1,7 +1,9 @@
 // The program's entry: picks the subcommand.
+#include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include "base/str.h"
 #include "engine/worker/worker.h"
@@ -27,7 +29,17 @@ static void allow_many_connections(void) {
     setrlimit(RLIMIT_NOFILE, &limit);
 }
 
+// Or a socket would take the place of one that is closed: the log would go to it, and libuv would abort.
+static void fill_standard_descriptors(void) {
+    int descriptor;
+    do {
+        descriptor = open("/dev/null", O_RDWR);
+    } while (descriptor >= 0 && descriptor <= STDERR_FILENO);
+    if (descriptor >= 0) close(descriptor);
+}
+
 int main(int argc, char **argv) {
+    fill_standard_descriptors();
     signal(SIGPIPE, SIG_IGN); // a peer that has left is an error to handle, not a reason to die
     allow_many_connections();
     Str command = str_from(argc > 1 ? argv[1] : "");

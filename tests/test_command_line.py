@@ -80,6 +80,7 @@ def test_the_reference_page_is_the_help(command):
         ("m --port 65536", "--port cannot be '65536': the most is 65535"),
         ("m --port 8k", "not a number"),
         ("m --port=", "not a number"),
+        ("m --max-model-len -1x", "not a number"),
         ("m --max-model-len 25.6K", "not a whole number"),
         ("m --max-model-len 2G", "the most is 2147483647"),
         ("m --max-num-seqs 0", "the least is 1"),
@@ -350,6 +351,14 @@ def test_a_signal_ends_a_download(tmp_path, stop):
                 assert process.wait(30) == 0
         finally:
             process.kill()
+
+
+def test_it_serves_with_its_input_and_output_closed(model, tmp_path):
+    script = tmp_path / "closing"
+    script.write_text(f'#!/bin/sh\nexec "{LOCKSTEP}" "$@" <&- >&-\n')
+    script.chmod(0o755)
+    with serve(model, *CPU, program=script) as server:
+        assert complete(server, "\n")["text"] == REPLY
 
 
 def test_dummy_weights_need_only_a_config(tmp_path, model):

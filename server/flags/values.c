@@ -22,7 +22,7 @@ static double size_unit(const char *suffix) {
 static bool read_number(const Flag *flag, const char *text, double *number, Error *error) {
     char *end;
     *number = strtod(text, &end);
-    if (flag->automatic && (*number == -1 || strcmp(text, "auto") == 0)) {
+    if (flag->automatic && ((*number == -1 && !*end) || strcmp(text, "auto") == 0)) {
         *number = 0;
         return true;
     }
