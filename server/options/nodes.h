@@ -13,34 +13,28 @@ typedef struct {
 // What the flags start from.
 #define NO_NODE_FLAGS ((NodeFlags){.options.rank = -1})
 
+#define NODE_FLAG(at, names, kind, field, ...)                                                               \
+    { names, kind, (at) + offsetof(NodeFlags, field), __VA_ARGS__ }
+
 // Rows for a table of flags whose struct has NodeFlags at that offset.
 #define NODE_FLAG_ROWS(at)                                                                                   \
-    {"--nnodes",                                                                                             \
-     FLAG_INTEGER,                                                                                           \
-     (at) + offsetof(NodeFlags, options.count),                                                              \
-     .low = 1,                                                                                               \
-     .high = MAX_GPUS,                                                                                       \
-     .help = "How many launched processes share the ranks. By default what torchrun, mpirun or srun says, "  \
-             "or 1."},                                                                                       \
-        {"--node-rank", FLAG_INTEGER, (at) + offsetof(NodeFlags, options.rank), .high = MAX_GPUS - 1,        \
-         .help = "Which of them this is. The others connect to node 0, and need its LOCKSTEP_CLUSTER_KEY."}, \
-        {"--master-addr", FLAG_TEXT, (at) + offsetof(NodeFlags, options.address),                            \
-         .help = "Node 0's address. By default MASTER_ADDR, the first host of Slurm's step, or 127.0.0.1."}, \
-        {"--master-port",                                                                                    \
-         FLAG_INTEGER,                                                                                       \
-         (at) + offsetof(NodeFlags, options.port),                                                           \
-         .low = 1,                                                                                           \
-         .high = 65535,                                                                                      \
-         .help = "Where the nodes meet. By default MASTER_PORT, or 29501; under torchrun, the port after "   \
-                 "its own."},                                                                                \
-        {"--dist-init-addr --nccl-init-addr", FLAG_TEXT, (at) + offsetof(NodeFlags, address_and_port),       \
-         .help = "Those two, as ADDRESS:PORT."},                                                             \
-    {                                                                                                        \
-        "--dist-timeout --distributed-timeout-seconds", FLAG_NUMBER,                                         \
-            (at) + offsetof(NodeFlags, options.seconds),                                                     \
-            .preset = "300", .low = 0.1, .high = 1e6,                                                        \
-            .help = "Seconds that a node waits for the others at the start."                                 \
-    }
+    NODE_FLAG(at, "--nnodes", FLAG_INTEGER, options.count, .low = 1, .high = MAX_GPUS,                       \
+              .help = "How many launched processes share the ranks. By default what torchrun, mpirun or "    \
+                      "srun says, or 1."),                                                                   \
+        NODE_FLAG(at, "--node-rank", FLAG_INTEGER, options.rank, .high = MAX_GPUS - 1,                       \
+                  .help = "Which of them this is. The others connect to node 0, and need its "               \
+                          "LOCKSTEP_CLUSTER_KEY."),                                                          \
+        NODE_FLAG(at, "--master-addr", FLAG_TEXT, options.address,                                           \
+                  .help = "Node 0's address. By default MASTER_ADDR, the first host of Slurm's step, or "    \
+                          "127.0.0.1."),                                                                     \
+        NODE_FLAG(at, "--master-port", FLAG_INTEGER, options.port, .low = 1, .high = 65535,                  \
+                  .help = "Where the nodes meet. By default MASTER_PORT, or 29501; under torchrun, the "     \
+                          "port after its own."),                                                            \
+        NODE_FLAG(at, "--dist-init-addr --nccl-init-addr", FLAG_TEXT, address_and_port,                      \
+                  .help = "Those two, as ADDRESS:PORT."),                                                    \
+        NODE_FLAG(at, "--dist-timeout --distributed-timeout-seconds", FLAG_NUMBER, options.seconds,          \
+                  .preset = "300", .low = 0.1, .high = 1e6,                                                  \
+                  .help = "Seconds that a node waits for the others at the start.")
 
 // Fills in what the flags leave open.
 bool nodes_settle(Arena *arena, NodeFlags *flags, Error *error);

@@ -226,8 +226,7 @@ static const Flag flags[] = {
     {"--enable-eplb --enable-dp-attention", FLAG_SWITCH, .use = FLAG_REFUSED,
      .help = "Experts are split within one engine only, and stay where they are."},
     {"--data-parallel-size-local -dpl --data-parallel-start-rank -dpr --data-parallel-rank -dpn "
-     "--data-parallel-address -dpa "
-     "--data-parallel-rpc-port -dpp",
+     "--data-parallel-address -dpa --data-parallel-rpc-port -dpp",
      FLAG_TEXT, .use = FLAG_REFUSED,
      .help = "Engines are dealt to the nodes in order: use --nnodes, --node-rank and --master-addr."},
     {"--cpu-offload-gb --kv-offloading-size", FLAG_TEXT, .use = FLAG_REFUSED, .neutral = "0 0.0",
