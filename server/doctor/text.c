@@ -86,6 +86,7 @@ void doctor_write_text(Buffer *out, const MachineFacts *facts, const PathChoice 
         buffer_append_char(out, '\n');
     }
     if (facts->gpu_count > 1) write_links(out, facts);
+    // Where no rank can run, the one finding is the verdict itself.
     bool cannot_start = choice->finding_count && choice->reason == choice->findings[0].problem;
     if (choice->finding_count && !cannot_start) write_findings(out, choice);
     if (facts->ranks > 1 && !cannot_start) {
