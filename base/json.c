@@ -153,7 +153,7 @@ void json_write(Buffer *out, const Json *value) {
         buffer_printf(out, "%" PRId64, value->integer);
         break;
     case JSON_FLOAT:
-        json_write_double(out, value->number);
+        value->digits ? buffer_append(out, str_from(value->digits)) : json_write_double(out, value->number);
         break;
     case JSON_STRING:
         json_write_string(out, value->string);

@@ -28,8 +28,11 @@ typedef struct Json {
     union {
         bool boolean;
         struct {
-            int64_t integer; // JSON_INTEGER only; one too large for it is a JSON_FLOAT
-            double number;   // both kinds of number
+            union {
+                int64_t integer;    // JSON_INTEGER only; one too large for it is a JSON_FLOAT,
+                const char *digits; // which keeps its text here; NULL for any other JSON_FLOAT
+            };
+            double number; // both kinds of number
         };
         Str string; // parsed ones end in a NUL that the size leaves out
         struct {
@@ -67,6 +70,11 @@ static inline bool json_is_true(const Json *value) {
 // Empty for anything but a string.
 static inline Str json_string(const Json *value) {
     return json_is(value, JSON_STRING) ? value->string : STR("");
+}
+
+// The text of an integer beyond 64 bits, or NULL.
+static inline const char *json_digits(const Json *value) {
+    return json_is(value, JSON_FLOAT) ? value->digits : NULL;
 }
 
 // 0 for anything but an array or an object.

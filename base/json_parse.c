@@ -100,10 +100,12 @@ static const char *scan_number(Parser *parser) {
     if (!end || !strchr(" \t\r\n,]}", *end)) return "a bad number";
     errno = 0;
     int64_t integer = whole ? strtoll(start, NULL, 10) : 0;
-    whole = whole && errno == 0;
-    double number = whole ? (double)integer : strtod(start, NULL);
-    ARRAY_PUSH(&parser->numbers,
-               (Json){.type = whole ? JSON_INTEGER : JSON_FLOAT, .integer = integer, .number = number});
+    Json number = {JSON_INTEGER, .integer = integer, .number = (double)integer};
+    if (!whole || errno) {
+        number = (Json){JSON_FLOAT, .number = strtod(start, NULL)};
+        if (whole) number.digits = str_copy(parser->arena, (Str){start, end - start}).data;
+    }
+    ARRAY_PUSH(&parser->numbers, number);
     memset(start, ' ', (size_t)(end - start));
     *start = '0';
     parser->at += (size_t)(end - start);

@@ -110,3 +110,8 @@ def test_it_downloads_no_weights(tmp_path):
 def test_it_needs_the_memory(tmp_path):
     assert "needs each GPU's memory" in dry_run(tmp_path, status=2)
     assert "only for --dry-run" in dry_run(tmp_path, "--no-dry-run", *H200, status=2)
+
+
+def test_a_block_that_does_not_fit_names_its_flag(tmp_path):
+    log = dry_run(make_checkpoint(tmp_path, files=0), *H200, "--block-size", 2**30, status=1)
+    assert "lower --block-size" in log

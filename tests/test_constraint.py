@@ -299,6 +299,12 @@ def test_formats_as_zod_defines_them(small, name, pattern, good, bad):
     assert taken(small, schema, layouts([good, bad])) == layouts([good])
 
 
+def test_listed_integers_beyond_64_bits_keep_their_digits(small):
+    good, near = 2**64 + 1, 2**64 + 2
+    schema = {"allOf": [{"enum": [good, near]}, {"const": good}]}
+    assert taken(small, schema, [str(good), str(near), str(float(good))]) == [str(good)]
+
+
 def test_an_extra_key_cannot_replace_a_named_one(small):
     schema = record(a=INTEGER) | {"additionalProperties": True}
     texts = ['{"a":1,"b":""}', '{"a":1,"a":""}', r'{"a":1,"\u0061":""}']

@@ -431,3 +431,14 @@ def test_bad_headers_are_refused(hub, user, headers, message):
     hub.forced_headers = headers
     assert message in user.refusal()
     assert list(user.home.iterdir()) == []
+
+
+@pytest.mark.parametrize("files", [CONFIG, TOKENIZER, CONFIG | TOKENIZER])
+def test_a_run_without_weights_leaves_the_cached_model_usable(hub, user, files):
+    old = user.download()
+    newer = MODEL | {SINGLE: BODY[::-1]}
+    hub.publish(newer)
+    assert user.download(files=files) != old
+    assert user.download(env={"HF_HUB_OFFLINE": "1"}) == old
+    user.download()
+    assert contents(user.download(env={"HF_HUB_OFFLINE": "1"})) == newer

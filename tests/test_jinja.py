@@ -377,3 +377,8 @@ def test_the_limit_on_steps_grows_with_the_input():
     assert render(rescan, items=[*range(2500)])["text"] == "done"
     refused = render("{% set items = range(count) %}" + rescan, count=2500)
     assert "more than 10020320 steps" in refused["error"]
+
+
+def test_an_integer_beyond_64_bits_prints_as_it_was_sent():
+    source, values = "{{ n }} {{ n | tojson }} {{ n[0] }} {{ n[0] > 0 }}", [2**64 - 1, -(10**400), 2.0**64]
+    assert render(source, n=values)["text"] == _compile_jinja_template(source).render(n=values)

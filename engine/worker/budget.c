@@ -87,6 +87,12 @@ static bool choose_block_count(const Budget *budget, const EngineOptions *option
                                Error *error) {
     double fixed = fixed_bytes(budget, limits), block = block_bytes(budget, limits);
     double room = (double)budget->available - fixed;
+    if (room > 0 && room < block && options->block_size) {
+        return error_set(
+            error,
+            "one block of the KV cache needs %.2f GiB, but %.2f GiB are left on %s: lower --block-size",
+            block / GIB, room / GIB, budget->device_name);
+    }
     if (room < block) {
         return error_set(
             error,

@@ -1,6 +1,7 @@
 // Compiles a JSON Schema: picks the branches of choices, lists enumerations, and ties up recursion.
 #include "models/constraint/schema.h"
 
+#include <float.h>
 #include <math.h>
 
 #include "base/json_values.h"
@@ -90,6 +91,7 @@ static bool are_equal(SchemaCompiler *schema, const Json *a, const Json *b) {
     if (!b || !compiler_spend(schema->compiler, 2 + json_string(a).size / 64) || type_of(a) != type_of(b))
         return false;
     if (a->type == JSON_INTEGER && b->type == JSON_INTEGER) return a->integer == b->integer;
+    if (json_digits(a) && json_digits(b)) return strncmp(a->digits, b->digits, DBL_MAX_10_EXP + 2) == 0;
     if (json_is_number(a)) return a->number == b->number;
     if (a->type == JSON_BOOL) return a->boolean == b->boolean;
     if (json_count(a) != json_count(b)) return false;

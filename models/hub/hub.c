@@ -158,13 +158,23 @@ static const char *ask_for_commit(const HubRepo *repo, Arena *arena, unsigned fi
     return ok ? str_copy(arena, str_from(file.commit)).data : NULL;
 }
 
-// The revision moves to the new commit last, so that an update that fails leaves the old one in use.
+// Whether the cache has the weights of a commit, which may be NULL.
+static bool has_weights(const HubRepo *repo, Arena *arena, const char *commit) {
+    Error ignored;
+    return commit &&
+           complete(&(Snapshot){repo, arena, commit, .cache_only = true, .error = &ignored}, HUB_WEIGHTS);
+}
+
+// The revision moves to the new commit last, so that an update that fails leaves the old one in use. Nor does
+// it leave its weights for a commit that has none yet.
 static const char *resolve_from_hub(const HubRepo *repo, Arena *arena, unsigned files, int attempts,
                                     Error *error) {
     curl_global_init(CURL_GLOBAL_DEFAULT);
     const char *commit = ask_for_commit(repo, arena, files, attempts, error);
     const char *folder = commit ? complete(&(Snapshot){repo, arena, commit, .error = error}, files) : NULL;
-    if (folder) hub_cache_note_commit(repo, arena, commit);
+    if (folder &&
+        (has_weights(repo, arena, commit) || !has_weights(repo, arena, hub_cache_commit(repo, arena))))
+        hub_cache_note_commit(repo, arena, commit);
     curl_global_cleanup();
     return folder;
 }

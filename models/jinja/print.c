@@ -9,6 +9,8 @@ static void print_number(Render *render, Value value, Str not_a_number, Str infi
     render_reserve(render, 4 * BYTES_PER_STEP);
     if (value.kind == VALUE_INTEGER) {
         buffer_printf(render->out, "%" PRId64, value.integer);
+    } else if (value.digits) {
+        render_put(render, str_from(value.digits));
     } else if (isfinite(value.number)) {
         json_write_double(render->out, value.number);
     } else {

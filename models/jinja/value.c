@@ -59,7 +59,8 @@ Value value_from_json(Render *render, const Json *json) {
     if (json->type == JSON_NULL) return value_none();
     if (json->type == JSON_BOOL) return value_bool(json->boolean);
     if (json->type == JSON_INTEGER) return value_integer(json->integer);
-    if (json->type == JSON_FLOAT) return value_float(json->number);
+    if (json->type == JSON_FLOAT)
+        return (Value){.kind = VALUE_FLOAT, .number = json->number, .digits = json->digits};
     if (json->type == JSON_STRING) return lasting(value_string(json->string));
     Value value = value_new(render, json->type == JSON_OBJECT ? VALUE_DICT : VALUE_LIST, json->count);
     value.count = json->count;

@@ -36,7 +36,10 @@ typedef struct Value {
     bool lasting; // part of the template or of its input, and so never freed
     union {
         int64_t integer; // a bool's too
-        double number;
+        struct {
+            double number;
+            const char *digits; // as json_digits
+        };
         Str text; // a string, or the name that is undefined
         struct {
             struct Value *items; // a dict has 2 * count: key, value, key, value
