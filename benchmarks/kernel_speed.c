@@ -234,9 +234,9 @@ static void time_layers(void) {
 }
 
 static void time_attentions(void) {
-    const Mix mixes[] = {{1, 1, 1024, 1024},     {256, 1, 1024, 1024}, {8, 1, 32768, 32768},
-                         {1, 1, 131072, 131072}, {64, 1, 16, 65536},   {1, 2048, 2048, 2048},
-                         {1, 8192, 8192, 8192}};
+    const Mix mixes[] = {{1, 1, 1024, 1024},     {256, 1, 1024, 1024},  {8, 1, 32768, 32768},
+                         {1, 1, 131072, 131072}, {64, 1, 16, 65536},    {1, 2048, 2048, 2048},
+                         {1, 8192, 8192, 8192},  {8, 1000, 1000, 1000}, {1, 2048, 65536, 65536}};
     for (const Shape *shape = SHAPES; shape < SHAPES + COUNT_OF(SHAPES); shape++) {
         for (size_t i = 0; i < COUNT_OF(mixes); i++) time_attention(shape, mixes[i]);
     }
@@ -262,11 +262,9 @@ static void time_fp8(void) {
     in_fp8 = true;
     puts("In FP8:");
     for (int rows = 1; rows <= 1024; rows *= 2) time_layer(largest, rows, 0);
-    const Mix mixes[] = {{1, 1, 1024, 1024},
-                         {256, 1, 1024, 1024},
-                         {512, 1, 1000, 2000},
-                         {8, 1000, 1000, 1000},
-                         {1, 8192, 8192, 8192}};
+    const Mix mixes[] = {{1, 1, 1024, 1024},     {256, 1, 1024, 1024},  {512, 1, 1000, 2000},
+                         {8, 1000, 1000, 1000},  {1, 8192, 8192, 8192}, {8, 1000, 1000, 1000},
+                         {1, 2048, 65536, 65536}};
     for (size_t i = 0; i < COUNT_OF(mixes); i++) time_attention(largest, mixes[i]);
     in_fp8 = false;
 }

@@ -1,14 +1,11 @@
 // The sm_90a form of prefill attention. Bound by the tensor cores.
 //
 // One block a multiprocessor takes pieces from a counter until none is left. Three warps feed it queries,
-// keys and values through the tensor copy engine. Two warpgroups take 64 rows each. A warpgroup scores
-// the next tile of keys while it adds the last one's values, and the two take turns at the tensor cores, so
-// that each softmax hides behind the other's products.
+// keys and values through the tensor copy engine. The other warpgroups take 64 rows each. A warpgroup scores
+// the next tile of keys while it adds the last one's values, and they take turns at the tensor cores, so
+// that each softmax hides behind the others' products.
 #include "kernels/cuda/attention_piece.cuh"
 #include "kernels/cuda/hopper.cuh"
-
-constexpr int GROUPS = 2, ROWS = GROUPS * 64;
-static_assert(ROWS == HOPPER_ROWS, "callers see that a token's rows fit");
 
 // Guards slots that a feeder fills and the warpgroups empty, in turn. Turns count from the kernel's start.
 template <int STAGES>
@@ -16,9 +13,8 @@ struct RingBarriers {
     Barrier filled[STAGES], emptied[STAGES];
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    __device__ void set_up(int other_readers = 0) {
-        for (int i = 0; i < STAGES; i++)
-            filled[i].set_up(1), emptied[i].set_up(GROUPS * WARPGROUP / WARP + other_readers);
+    __device__ void set_up(int reading_warps) {
+        for (int i = 0; i < STAGES; i++) filled[i].set_up(1), emptied[i].set_up(reading_warps);
     }
     __device__ void wait_for_room(unsigned turn) {
         emptied[turn % STAGES].wait(turn / STAGES - 1);
@@ -43,6 +39,10 @@ struct RingBarriers {
 template <int D_, int KEY_SIZE_ = D_>
 struct HopperPrefillBlock {
     static constexpr int D = D_, KEY_SIZE = KEY_SIZE_, KEYS = D <= 128 ? 128 : 80;
+    // With the smallest heads, a softmax takes as long as the products of two other warpgroups.
+    static constexpr int GROUPS = D == 64 ? 3 : 2, ROWS = GROUPS * 64, THREADS = (1 + GROUPS) * WARPGROUP;
+    static constexpr int REGISTERS = GROUPS == 3 ? 160 : 224, FEEDER_REGISTERS = GROUPS == 3 ? 32 : 56;
+    static_assert(ROWS >= HOPPER_ROWS, "callers see that a token's rows fit");
     static constexpr int STAGES = 2, QUERY_STAGES = KEY_SIZE <= 128 ? 2 : 1;
     Box<ROWS> queries[QUERY_STAGES][KEY_SIZE / BOX_WIDTH];
     Box<KEYS> keys[STAGES][KEY_SIZE / BOX_WIDTH], values[STAGES][D / BOX_WIDTH];
@@ -139,10 +139,12 @@ struct Attender {
     uint4 odds[KEYS / 16];
 
     __device__ void take_turn() const {
-        meet(1 + group, GROUPS * WARPGROUP);
+        meet(1 + group, 2 * WARPGROUP);
     }
     __device__ void pass_turn() const {
-        asm volatile("bar.arrive %0, %1;" ::"r"(2 - group), "n"(GROUPS * WARPGROUP) : "memory");
+        asm volatile("bar.arrive %0, %1;" ::"r"(group + 1 == Block::GROUPS ? 1 : group + 2),
+                     "n"(2 * WARPGROUP)
+                     : "memory");
     }
 
     __device__ void start_scores(const Operand &queries) {
@@ -152,7 +154,7 @@ struct Attender {
 #pragma unroll
         for (int k = 16; k < Block::KEY_SIZE; k += 16) {
             int box = k / BOX_WIDTH * BOX_WIDTH, column = k % BOX_WIDTH;
-            group_multiply<KEYS, true>(scores[0], queries.after(box * ROWS + column),
+            group_multiply<KEYS, true>(scores[0], queries.after(box * Block::ROWS + column),
                                        keys.after(box * KEYS + column));
         }
         commit_products();
@@ -225,7 +227,7 @@ struct Attender {
     }
 
     __device__ void run() {
-        if (group == 1) pass_turn();
+        if (group + 1 == Block::GROUPS) pass_turn();
         for (unsigned turn = 0;; turn++) {
             block.piece_ring.wait(turn);
             const Piece &piece = block.pieces[turn % STAGES];
@@ -241,7 +243,7 @@ struct Attender {
 #endif
 
 template <typename Block>
-static __global__ __launch_bounds__((1 + GROUPS) * WARPGROUP,
+static __global__ __launch_bounds__(Block::THREADS,
                                     1) void attend_pieces(const __grid_constant__ HopperPrefill job) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     Block &block = shared_as<Block>();
@@ -249,33 +251,29 @@ static __global__ __launch_bounds__((1 + GROUPS) * WARPGROUP,
     const Pieces pieces = {job.attention, job.batch, job.piece_rows, StagedSpans(job.staging, job.batch),
                            job.staging.room > 0};
     if (threadIdx.x == 0) {
-        block.piece_ring.set_up(2), block.query_ring.set_up();
-        block.key_ring.set_up(), block.value_ring.set_up();
+        constexpr int WARPS = Block::GROUPS * WARPGROUP / WARP;
+        block.piece_ring.set_up(WARPS + 2), block.query_ring.set_up(WARPS);
+        block.key_ring.set_up(WARPS), block.value_ring.set_up(WARPS);
     }
     __syncthreads();
     // The feeders give their registers to the others.
     const int role = uniform(threadIdx.x / WARPGROUP);
     if (role == 0) {
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Block::FEEDER_REGISTERS));
         if (warp_id() == 0) feed_queries(block, job, pieces);
         if (warp_id() == 1 || warp_id() == 2) feed_cache(block, job, warp_id() == 2);
     } else {
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Block::REGISTERS));
         Attender<Block>{block, job, pieces, role - 1}.run();
     }
 #endif
 }
 
 template <typename Block>
-static void launch_pieces(CudaDevice *device, const HopperPrefill &job) {
-    const int blocks = MIN(most_pieces(job.attention, job.batch, job.piece_rows), device->multiprocessors);
-    launch<attend_pieces<Block>>(device, {blocks, (1 + GROUPS) * WARPGROUP, sizeof(Block)}, job);
-}
-
-void attend_on_hopper(CudaDevice *device, const Prefill &prefill) {
+static void launch_pieces(CudaDevice *device, const Prefill &prefill) {
     const auto &[attention, batch, queries, out, staging] = prefill;
-    const int size = attention.head_size, group = attention.heads / attention.kv_heads, tokens = ROWS / group,
-              rows = staging.room ? STAGED_BOX : box_rows(batch);
+    const int size = attention.head_size, group = attention.heads / attention.kv_heads,
+              tokens = Block::ROWS / group, rows = staging.room ? STAGED_BOX : box_rows(batch);
     // Only rows that a block table names are read, so the cache's length need not be known.
     const HopperPrefill job = {
         prefill,
@@ -288,7 +286,13 @@ void attend_on_hopper(CudaDevice *device, const Prefill &prefill) {
         tokens * group,
         rows,
         device->scratch.pieces_taken};
+    const int blocks = MIN(most_pieces(attention, batch, job.piece_rows), device->multiprocessors);
+    launch<attend_pieces<Block>>(device, {blocks, Block::THREADS, sizeof(Block)}, job);
+}
+
+void attend_on_hopper(CudaDevice *device, const Prefill &job) {
     if (job.has_shared_keys())
         return launch_pieces<HopperPrefillBlock<EXPANDED_SIZE, EXPANDED_SIZE + SHARED_SIZE>>(device, job);
-    with_padded_head(size, [&](auto d) { launch_pieces<HopperPrefillBlock<d()>>(device, job); });
+    with_padded_head(job.attention.head_size,
+                     [&](auto d) { launch_pieces<HopperPrefillBlock<d()>>(device, job); });
 }
