@@ -20,7 +20,7 @@ from steps import Steps
 
 # A model's name, shape and flags, the counts of streams, and the lengths of prompts.
 ODD_STEPS = [
-    (LARGE, SHAPES[LARGE], ["--max-num-seqs", "1024"], [3, 17, 100, 300, 1024], []),
+    (LARGE, SHAPES[LARGE], ["--max-num-seqs", "1024"], [3, 17, 40, 100, 300, 440, 1024], [100, 440]),
     (
         "Llama-3.3-70B, 8 of 80 layers",
         Shape("Llama", 8, 8192, 28672, 64, 8, 128, 128256),

@@ -83,7 +83,7 @@ static bool has_tall_tiles(const Cublas *cublas, const cublasLtMatmulAlgo_t &alg
     return tile == 25 || (tile >= 263 && tile <= 311) || (tile >= 537 && tile <= 630);
 }
 
-// cuBLASLt is column-major, so it computes out^T = weight . in^T. It caches its heuristic's answers.
+// cuBLASLt is column-major, so it computes out^T = weight . in^T. It caches its heuristic's first choice.
 void cublas_matmul(CudaDevice *device, void *out, bool out_is_fp32, const Bf16 *in, int rows,
                    const Linear *linear) {
     Cublas *cublas = device->cublas;
@@ -107,16 +107,22 @@ void cublas_matmul(CudaDevice *device, void *out, bool out_is_fp32, const Bf16 *
 
     constexpr int CANDIDATES = 4;
     cublasLtMatmulHeuristicResult_t ranked[CANDIDATES];
-    int found;
-    CUBLAS_CHECK(MatmulAlgoGetHeuristic(cublas->handle, product, weight_shape, in_shape, out_shape, out_shape,
-                                        cublas->preference, CANDIDATES, ranked, &found));
-    if (!found)
-        die("cuBLASLt cannot multiply %d x %d by %d x %d", rows, linear->inputs, linear->inputs,
-            linear->outputs);
-    // On Hopper it often ranks tall tiles first, though beyond 128 rows they take up to twice as long.
-    int best = 0;
-    while (device->is_hopper && rows > 128 && best + 1 < found && has_tall_tiles(cublas, ranked[best].algo))
-        best++;
+    int found, best = 0;
+    auto rank = [&](int wanted) {
+        CUBLAS_CHECK(MatmulAlgoGetHeuristic(cublas->handle, product, weight_shape, in_shape, out_shape,
+                                            out_shape, cublas->preference, wanted, ranked, &found));
+        if (!found)
+            die("cuBLASLt cannot multiply %d x %d by %d x %d", rows, linear->inputs, linear->inputs,
+                linear->outputs);
+    };
+    rank(1);
+    // On Hopper, tall tiles take up to twice as long as its next choice beyond 128 rows. Asking for several
+    // choices takes 130 us each time, which only a large product can hide.
+    const bool is_large = rows > 128 && (size_t)linear->outputs * linear->inputs >= 1 << 26;
+    if (device->is_hopper && is_large && has_tall_tiles(cublas, ranked[0].algo)) {
+        rank(CANDIDATES);
+        while (best + 1 < found && has_tall_tiles(cublas, ranked[best].algo)) best++;
+    }
     const float one = 1, zero = 0;
     CUBLAS_CHECK(Matmul(cublas->handle, product, &one, linear->weight, weight_shape, in, in_shape, &zero, out,
                         out_shape, out, out_shape, &ranked[best].algo, device->scratch.cublas,
