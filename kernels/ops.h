@@ -104,6 +104,11 @@ typedef struct {
     bool gated;               // in qkv each query is followed by a gate, whose sigmoid multiplies its output
 } Attention;
 
+// From one query to the next, in a row of qkv.
+HOST_AND_DEVICE static inline int query_stride(const Attention *attention) {
+    return (1 + attention->gated) * attention->head_size;
+}
+
 // A page of a cache has a row of `size` values for each slot of a block. In FP8, a float for each row follows
 // them all: its scale, the power of two that brings its largest value into [128, 256).
 static inline size_t cache_row_bytes(int size, bool is_fp8) {

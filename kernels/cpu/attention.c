@@ -16,11 +16,6 @@ static size_t page_of_keys(const Attention *attention, size_t block, int kv_head
     return (block * attention->kv_heads + kv_head) * 2;
 }
 
-// From one query to the next.
-static size_t query_stride(const Attention *attention) {
-    return (size_t)(1 + attention->gated) * attention->head_size;
-}
-
 static void normalize_and_rotate(Bf16 *head, const Attention *attention, const Norm *norm,
                                  const float *cosines, const float *sines) {
     int size = attention->head_size, half = (size - attention->unturned) / 2;
@@ -182,8 +177,8 @@ static void attend_group(Bf16 *out, const Bf16 *queries, const Attention *attent
 
 void cpu_attend(Device *device, Bf16 *out, Bf16 *qkv, const Attention *attention, const Batch *batch) {
     size_t out_width = (size_t)attention->heads * attention->head_size;
-    size_t qkv_width =
-        attention->heads * query_stride(attention) + (size_t)2 * attention->kv_heads * attention->head_size;
+    size_t qkv_width = (size_t)attention->heads * query_stride(attention) +
+                       (size_t)2 * attention->kv_heads * attention->head_size;
 #pragma omp parallel for num_threads(cpu_threads(device, 16 * qkv_width * batch->token_count))
     for (int row = 0; row < batch->token_count; row++) {
         if (batch->slots[row] < 0) continue;

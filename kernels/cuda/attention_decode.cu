@@ -266,7 +266,7 @@ static __device__ void finish_rows(Block &block, int stage, const Decode &job, c
             partial->log_weights[entry] = sendable(__float_as_uint(blend.peak + __log2f(blend.weight)));
             continue;
         }
-        const Bf16 *query = job.qkv + segment.token * qkv_width(attention) + head * query_stride(attention);
+        const Bf16 *query = job.qkv + segment.token * qkv_width(attention) + head * query_stride(&attention);
         const uint2 gates = attention.gated ? *(const uint2 *)(query + size + dimension) : uint2{};
         collect(blend, partial + 1, segment.later_blocks, entry);
         float4 mean = blend.mean();

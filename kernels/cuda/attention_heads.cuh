@@ -6,15 +6,10 @@
 
 enum class Head { QUERY, KEY, VALUE };
 
-// From one query to the next, in a row of qkv.
-inline __host__ __device__ int query_stride(const Attention &attention) {
-    return (1 + attention.gated) * attention.head_size;
-}
-
-// Where a head starts in such a row. The value past the last gives the row's width.
+// Where a head starts in a row of qkv. The value past the last gives the row's width.
 inline __host__ __device__ int head_start(const Attention &attention, Head kind, int number) {
-    if (kind == Head::QUERY) return number * query_stride(attention);
-    return attention.heads * query_stride(attention) +
+    if (kind == Head::QUERY) return number * query_stride(&attention);
+    return attention.heads * query_stride(&attention) +
            ((kind == Head::VALUE) * attention.kv_heads + number) * attention.head_size;
 }
 

@@ -298,7 +298,7 @@ void attend_prefill(CudaDevice *device, Bf16 *out, Bf16 *qkv, const Attention *a
                     const Batch *batch) {
     const Prefill job = {*attention,
                          *batch,
-                         {qkv, qkv_width(*attention), query_stride(*attention)},
+                         {qkv, qkv_width(*attention), query_stride(attention)},
                          {out, (size_t)attention->heads * attention->head_size, attention->head_size}};
     with_padded_head(attention->head_size, [&](auto d) {
         attention->fp8_cache ? launch_prefill<d(), true>(device, job)
