@@ -71,14 +71,14 @@ def published_masker(shared, family, folder):
     return masker(folder, END_TOKENS[family])
 
 
-def small_masker(folder, missing=b""):
+def small_masker(folder, missing=b"", pieces=PIECES):
     """A token for each byte that is not missing, and the pieces."""
     write_tokenizer(folder)
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     vocabulary, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
     letters = list(vocabulary)
     vocabulary |= {text: 256 + i for i, text in enumerate(SPECIAL_TOKENS)}
-    for piece in PIECES:
+    for piece in pieces:
         text = "".join(letters[byte] for byte in piece)
         for end in range(2, len(text) + 1):
             if text[:end] not in vocabulary:

@@ -72,6 +72,14 @@ def test_masks_agree_with_advancing_on_every_token(small):
         check_walks(small, schema, walks=1, steps=40, nudge=0.1, seed=seed, exhaustive=True)
 
 
+@pytest.mark.parametrize("counts", [{"minItems": 30}, {"maxItems": 30}, {"minItems": 20, "maxItems": 40}])
+def test_counts_are_exact_where_a_token_holds_many_items(tmp_path, counts):
+    pieces = [b",1" * repeats + end for repeats in range(1, 6) for end in (b",", b"]")]
+    schema = {"type": "array", "items": {"const": 1}} | counts
+    with small_masker(tmp_path, pieces=pieces) as masker:
+        assert check_walks(masker, schema, walks=100, steps=600, exhaustive=True)
+
+
 def test_damaged_instances_pass_only_if_valid(small):
     rng, passed = random.Random(0), 0
     for schema, instances in cases():

@@ -47,11 +47,21 @@ struct Constraint {
 
 struct ConstraintCache {
     TokenIndex index;
+    pthread_t indexer;
     pthread_mutex_t index_lock;           // held while the index is built, which is slow
     pthread_mutex_t lock;                 // never held for long
     TAILQ_HEAD(, Constraint) constraints; // the latest to be asked for comes first
     atomic_size_t size;
 };
+
+// Whoever comes first builds it.
+static void *await_index(void *context) {
+    ConstraintCache *cache = context;
+    pthread_mutex_lock(&cache->index_lock);
+    if (!cache->index.by_length) token_index_build(&cache->index);
+    pthread_mutex_unlock(&cache->index_lock);
+    return NULL;
+}
 
 ConstraintCache *constraint_cache_new(const Tokenizer *tokenizer, int vocabulary_size,
                                       const int32_t *end_tokens, int end_token_count) {
@@ -64,6 +74,7 @@ ConstraintCache *constraint_cache_new(const Tokenizer *tokenizer, int vocabulary
     pthread_mutex_init(&cache->index_lock, NULL);
     pthread_mutex_init(&cache->lock, NULL);
     TAILQ_INIT(&cache->constraints);
+    if (pthread_create(&cache->indexer, NULL, await_index, cache) != 0) die("cannot start a thread");
     return cache;
 }
 
@@ -76,6 +87,7 @@ static void constraint_free(Constraint *constraint) {
 
 void constraint_cache_free(ConstraintCache *cache) {
     if (!cache) return;
+    pthread_join(cache->indexer, NULL);
     for (Constraint *constraint = TAILQ_FIRST(&cache->constraints), *next; constraint; constraint = next) {
         next = TAILQ_NEXT(constraint, link);
         constraint_free(constraint);
@@ -142,9 +154,7 @@ static bool compile(Constraint *constraint, const Shape *shape, Error *error) {
         return error_set(error, "the constraint takes %zu bytes, and the limit is %d: make it smaller",
                          constraint->key.size, LARGEST_SHAPE);
     }
-    pthread_mutex_lock(&cache->index_lock);
-    if (!cache->index.by_length) token_index_build(&cache->index);
-    pthread_mutex_unlock(&cache->index_lock);
+    await_index(cache);
     if (!grammar_compile(&constraint->grammar, &cache->index, shape, error)) return false;
     measure(constraint);
     if (constraint->size > TIGHT_GROWTH && cache->size > FULL_BYTES) {

@@ -31,7 +31,7 @@ typedef struct ConstraintCache ConstraintCache;
 typedef struct Constraint Constraint;
 typedef struct ConstraintMatcher ConstraintMatcher;
 
-// One for a model. It is cheap: the first compilation indexes the vocabulary. `vocabulary_size` is the
+// One for a model. It returns at once, and indexes the vocabulary on a thread. `vocabulary_size` is the
 // number of logits. The end tokens are copied; the tokenizer must outlive the cache, and the cache every
 // constraint and matcher.
 ConstraintCache *constraint_cache_new(const Tokenizer *tokenizer, int vocabulary_size,

@@ -6,6 +6,7 @@
 // A node of a trie is one step of work. Only a schema that is very ambiguous reaches MASK_WORK. It then gets
 // the tokens of one byte, which can still spell every text, and those found so far.
 enum { PREPARING_WORK = 3 * 1000 * 1000, MASK_WORK = 5 * 1000 * 1000, WORK_OF_WORDS = 1000 };
+enum { TOP_FRAMES = 12 }; // of a stack, which may be far deeper
 
 // Of the plain tokens that an automaton's state takes, those that leave it `distance` characters short of
 // acceptance. It depends neither on the stack nor on the count, so one walk serves them all.
@@ -153,6 +154,21 @@ static Term without_far_limit(Grammar *grammar, Term state, int quoted) {
     return term_automaton(terms, key.first, key.second, 0, UNBOUNDED);
 }
 
+// The state with the counts of its top repeats cut to what one token can tell apart, so that the items of a
+// long array share their masks. It takes the same tokens.
+static Term without_far_counts(Grammar *grammar, Term state, int frames) {
+    Terms *terms = &grammar->terms;
+    TermKey key = term_node(terms, state)->key;
+    if (key.kind == KIND_THEN && frames > 0) {
+        return term_then(terms, without_far_counts(grammar, key.first, 0),
+                         without_far_counts(grammar, key.second, frames - 1));
+    }
+    if (key.kind != KIND_REPEAT || term_node(terms, key.first)->fewest == 0) return state;
+    int32_t far =
+        grammar->index->longest / term_node(terms, key.first)->fewest + 1; // more than a token completes
+    return key.max < far ? state : term_repeat(terms, key.first, MIN(key.min, far), UNBOUNDED);
+}
+
 static void find_allowed(Grammar *grammar, Term state, uint32_t *words) {
     const TokenIndex *index = grammar->index;
     grammar->mask_limit = grammar->terms.work + MASK_WORK;
@@ -200,6 +216,7 @@ const TokenMask *grammar_mask(Grammar *grammar, Term state) {
     TermNode *node = term_node(&grammar->terms, state);
     if (!node->mask) {
         Term alike = without_far_limit(grammar, state, grammar->index->longest);
+        alike = without_far_counts(grammar, alike, TOP_FRAMES);
         node->mask = alike == state ? make_mask(grammar, state) : grammar_mask(grammar, alike);
     }
     return node->mask;

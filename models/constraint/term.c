@@ -46,6 +46,21 @@ static bool is_live(const Terms *terms, TermKey key) {
     }
 }
 
+// A lower bound, since a rule may not be defined yet.
+static int64_t fewest_symbols(const Terms *terms, TermKey key) {
+    TermNode *const *nodes = terms->nodes.items;
+    switch (key.kind) {
+    case KIND_THEN:
+        return nodes[key.first]->fewest + nodes[key.second]->fewest;
+    case KIND_EITHER:
+        return MIN(nodes[key.first]->fewest, nodes[key.second]->fewest);
+    case KIND_REPEAT:
+        return (int64_t)key.min * nodes[key.first]->fewest;
+    default:
+        return key.kind == KIND_SET;
+    }
+}
+
 static TermStore *open_store(Terms *terms) {
     return terms->compiled_count ? &terms->grown : &terms->compiled;
 }
@@ -53,6 +68,7 @@ static TermStore *open_store(Terms *terms) {
 static Term append(Terms *terms, TermKey key) {
     TermNode *node = ARENA_NEW(&open_store(terms)->arena, TermNode, 1);
     *node = (TermNode){.key = key, .nullable = is_nullable(terms, key), .live = is_live(terms, key)};
+    node->fewest = (int16_t)MIN(fewest_symbols(terms, key), INT16_MAX);
     ARRAY_PUSH(&terms->nodes, node); // NOLINT(bugprone-sizeof-expression)
     terms->work += WORK_OF_NEW_TERM;
     return (Term)terms->nodes.count - 1;
@@ -154,7 +170,7 @@ void terms_compact(Terms *terms, Term *const *roots, size_t root_count) {
         TermNode *node = terms->nodes.items[i]; // new terms overwrite only places up to this one
         TermKey key = node->key;
         if (i < terms->compiled_count) {
-            *node = (TermNode){.key = key, .nullable = node->nullable, .live = node->live, .set = node->set};
+            node->next = NULL, node->mask = NULL, node->reach = NULL;
             renumbered[i] = (Term)i;
         } else if (kept[i]) {
             if (has_parts(key)) key.first = renumbered[key.first], key.second = renumbered[key.second];

@@ -39,8 +39,9 @@ typedef struct {
 
 typedef struct {
     TermKey key;
-    bool nullable; // it takes the empty text
-    bool live;     // it takes some text; exact for terms over bytes
+    bool nullable;  // it takes the empty text
+    bool live;      // it takes some text; exact for terms over bytes
+    int16_t fewest; // no text of it has fewer symbols
     Set set;
     // What masks have learnt, until the next compaction. NULL where nothing is known.
     Term *next; // by byte; -1 where unknown
