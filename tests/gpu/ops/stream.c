@@ -124,7 +124,7 @@ static void check_plain_model(Pair *pair) {
     Pair plain = cramped_pair(pair, &(WorkLimits){.tokens = 64, .width = 28672, .stream_width = 28672});
     const int row_counts[] = {33, 64, 40, 57};
     const int shapes[][2] = {{1, 8},       {48, 72},     {2504, 576},  {257, 4104},
-                             {16400, 136}, {4096, 3584}, {17040, 4104}};
+                             {16400, 136}, {4096, 3584}, {17040, 1544}};
     for (size_t r = 0; r < (pair->quick ? 2 : COUNT_OF(row_counts)); r++) {
         for (size_t s = 0; s < (pair->quick ? 5 : COUNT_OF(shapes)); s++)
             check_shape(&plain, row_counts[r], shapes[s], r + s);
