@@ -73,8 +73,9 @@ bool reserve_bytes(CudaDevice *device, void **scratch, size_t bytes, Error *erro
 static bool reserve(Device *base, const WorkLimits *limits, Error *error) {
     CudaDevice *device = cuda_of(base);
     device->widest = limits->width;
-    // FP8 has no kernel for more rows, and beside experts or delta nets cuBLASLt's are faster.
-    const bool is_plain = !limits->has_fp8_weights && !limits->routing.count && !limits->delta_net.key_heads;
+    // FP8 has no kernel for more rows. With experts, delta nets or a wider stream, cuBLASLt's are faster.
+    const bool is_plain = !limits->has_fp8_weights && !limits->routing.count &&
+                          !limits->delta_net.key_heads && limits->stream_width <= 4096;
     device->fused_rows = device->is_hopper && is_plain ? MOST_FUSED_ROWS : FEW_ROWS;
     const size_t bytes = scratch_lay_out(nullptr, limits, device->multiprocessors).bytes;
     void *memory;

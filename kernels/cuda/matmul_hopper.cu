@@ -314,15 +314,15 @@ static int launch_blocks(CudaDevice *device, const FewRows &rows, Cut cut) {
 }
 
 // Into how many parts to cut the inputs, so that the busiest block has the least to do.
-static int best_parts(const Linear &linear, int blocks, int stack = 1) {
+static int best_parts(const Linear &linear, int blocks, int most, int stack = 1) {
     const int tiles = CEIL_DIV(linear.outputs, stack * TILE),
               steps = CEIL_DIV(linear.inputs, BOXES / stack * run_length(!linear.weight));
-    const int joining = stack > 1 ? 3 : 1; // the steps that it takes to add up parts
+    const int joining = stack > 1 ? 8 : 1; // the steps that it takes to add up parts
     auto cost = [&](int parts) {
         return CEIL_DIV(tiles, blocks / parts) * (CEIL_DIV(steps, parts) + (parts > 1) * joining);
     };
     int best = 1;
-    for (int parts = 2; parts <= MIN(MOST_PARTS, MIN(steps, blocks)); parts *= 2) {
+    for (int parts = 2; parts <= MIN(most, MIN(steps, blocks)); parts *= 2) {
         if (cost(parts) < cost(best)) best = parts;
     }
     return best;
@@ -330,7 +330,7 @@ static int best_parts(const Linear &linear, int blocks, int stack = 1) {
 
 // Folding is free while it only fills the narrowest product. Beyond that it serves to avoid large clusters.
 static Cut choose_cut(const CudaDevice *device, const FewRows &job) {
-    Cut cut = {1, best_parts(job.linear, device->multiprocessors)};
+    Cut cut = {1, best_parts(job.linear, device->multiprocessors, MOST_PARTS)};
     const int run = run_length(!job.linear.weight);
     const bool has_whole_runs = job.linear.inputs % run == 0;
     while (cut.split > 1 && has_whole_runs) {
@@ -338,6 +338,9 @@ static Cut choose_cut(const CudaDevice *device, const FewRows &job) {
         if (2 * cut.fold * job.tokens > (is_unwanted ? FEW_ROWS : NARROWEST)) break;
         cut = {2 * cut.fold, cut.split / 2};
     }
+    // Larger clusters than pairs are placed unevenly, which costs most where they take several tiles.
+    if (cut.split > 2 && CEIL_DIV(job.linear.outputs, TILE) > device->multiprocessors / 4)
+        cut.split = CEIL_DIV(best_parts(job.linear, device->multiprocessors, 2 * cut.fold), cut.fold);
     // Memory also gives long runs of a row faster.
     const bool has_long_rows = job.linear.inputs >= 32 * run && has_whole_runs;
     while (has_long_rows && cut.split == 1 && cut.fold < (job.linear.weight ? 4 : 1) &&
@@ -348,7 +351,7 @@ static Cut choose_cut(const CudaDevice *device, const FewRows &job) {
 
 int multiply_on_hopper(CudaDevice *device, const FewRows &job) {
     if (job.tokens > FEW_ROWS && job.linear.outputs > MEDIUM_MODEL) {
-        const Cut cut = {1, best_parts(job.linear, device->multiprocessors, BOXES)};
+        const Cut cut = {1, best_parts(job.linear, device->multiprocessors, 2, BOXES)};
         return launch_blocks<HopperBlock<MOST_FUSED_ROWS, false, BOXES>>(device, job, cut);
     }
     const Cut cut = choose_cut(device, job);

@@ -119,12 +119,13 @@ static void check_large_swiglu(Pair *pair, int rows, int outputs, int inputs) {
     check_bf16(pair, "swiglu", joined, 4 * BF16_STEP, 5 * SUM_NOISE);
 }
 
-// A model without FP8, experts or delta nets fuses more rows. The last two shapes stack tiles, split or not.
+// A narrow model without FP8, experts or delta nets fuses more rows. The last two shapes stack tiles, split
+// or not.
 static void check_plain_model(Pair *pair) {
-    Pair plain = cramped_pair(pair, &(WorkLimits){.tokens = 64, .width = 28672, .stream_width = 28672});
+    Pair plain = cramped_pair(pair, &(WorkLimits){.tokens = 64, .width = 28672, .stream_width = 4096});
     const int row_counts[] = {33, 64, 40, 57};
     const int shapes[][2] = {{1, 8},       {48, 72},     {2504, 576},  {257, 4104},
-                             {16400, 136}, {4096, 3584}, {17040, 1544}};
+                             {16400, 136}, {4096, 3584}, {17040, 3400}};
     for (size_t r = 0; r < (pair->quick ? 2 : COUNT_OF(row_counts)); r++) {
         for (size_t s = 0; s < (pair->quick ? 5 : COUNT_OF(shapes)); s++)
             check_shape(&plain, row_counts[r], shapes[s], r + s);
