@@ -55,7 +55,7 @@ endif()
 # One library a folder, each linked to those below it.
 function(add_layer folder)
     file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.c)
-    file(GLOB cuda_sources CONFIGURE_DEPENDS ${folder}/cuda/*.cu)
+    file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS ${folder}/cuda/*.cu)
     if(LOCKSTEP_CUDA)
         list(APPEND sources ${cuda_sources})
     elseif(LOCKSTEP_EMULATOR)
@@ -69,14 +69,16 @@ endfunction()
 add_layer(base PkgConfig::LIBRARIES Threads::Threads m ${CMAKE_DL_LIBS})
 add_layer(kernels base OpenMP::OpenMP_C)
 add_layer(comm kernels)
-add_layer(models comm)
+add_layer(text base)
+add_layer(models comm text)
 add_layer(engine models ${SODIUM_LIBRARY})
 target_include_directories(engine SYSTEM PRIVATE ${SODIUM_INCLUDE_DIRS})
 add_layer(server engine llhttp ${YAML_LIBRARY})
 target_include_directories(server SYSTEM PRIVATE ${YAML_INCLUDE_DIRS})
 
 file(GLOB_RECURSE product CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
-     base/*.[ch] kernels/*.[ch] kernels/*.cu kernels/*.cuh comm/*.[ch] comm/*.cu models/*.[ch] engine/*.[ch] server/*.[ch])
+     base/*.[ch] kernels/*.[ch] kernels/*.cu kernels/*.cuh comm/*.[ch] comm/*.cu text/*.[ch] models/*.[ch]
+     engine/*.[ch] server/*.[ch])
 add_custom_command(OUTPUT ${PROJECT_BINARY_DIR}/source_digest.c DEPENDS ${product} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
                    COMMAND ${CMAKE_COMMAND} "-DFILES=${product}" -DOUT=${PROJECT_BINARY_DIR}/source_digest.c
                            -P cmake/source_digest.cmake VERBATIM)

@@ -27,7 +27,7 @@ add_compile_definitions(LOCKSTEP_CUDA EMULATED_MACHINE="${machine}")
 
 function(append_emulated list folder)
     set(kept ${ARGN})
-    list(FILTER kept EXCLUDE REGEX "(_hopper|/cublas)\\.cu$") # libraries.cpp stands in for these
+    list(FILTER kept EXCLUDE REGEX "(_sm90|/cublas)\\.cu$") # libraries.cpp stands in for these
     if(kept)
         set_source_files_properties(${kept} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "${checks}")
     endif()

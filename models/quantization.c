@@ -1,7 +1,7 @@
 #include "models/quantization.h"
 
 #include "models/config.h"
-#include "models/tokenizer/pattern.h"
+#include "text/tokenizer/pattern.h"
 
 // Routers and the head are left out: they are small, and decide most.
 static bool is_projection(const Weight *weight) {

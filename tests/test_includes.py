@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["base", "kernels", "comm", "models", "engine", "server"]
+LAYERS = ["base", "kernels", "comm", "text", "models", "engine", "server"]
 
 
 def includes():

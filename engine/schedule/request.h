@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/link/options.h"
-#include "models/constraint/constraint.h"
+#include "text/constraint/constraint.h"
 
 typedef struct Sequence Sequence;
 

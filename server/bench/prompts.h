@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/random.h"
-#include "models/tokenizer/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 #include "server/bench/client.h"
 
 typedef struct {

@@ -4,9 +4,9 @@
 #include <sys/queue.h>
 
 #include "engine/engine.h"
-#include "models/chat_template.h"
+#include "text/chat_template.h"
 #include "models/generation_config.h"
-#include "models/tokenizer/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 #include "server/http/jobs.h"
 #include "server/metrics/metrics.h"
 #include "server/openai/token_labels.h"

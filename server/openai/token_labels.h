@@ -2,7 +2,7 @@
 // made once, when it is first needed. The loop's thread only.
 #pragma once
 
-#include "models/tokenizer/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 typedef struct {
     Str name;  // in quotes

@@ -1,7 +1,7 @@
 // What the parser reads, as shapes that a model can be held to. They live in the arena.
 #pragma once
 
-#include "models/constraint/constraint.h"
+#include "text/constraint/constraint.h"
 #include "server/parsers/parser.h"
 
 // A shape of this kind whose parts are copies of the further arguments.

@@ -1,7 +1,7 @@
 // How a chat template writes tool calls, learnt by rendering one.
 #pragma once
 
-#include "models/chat_template.h"
+#include "text/chat_template.h"
 #include "server/parsers/names.h"
 
 enum { SHORT_ID_SIZE = 9 };

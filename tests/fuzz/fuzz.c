@@ -7,7 +7,7 @@
 #include "base/file.h"
 #include "base/numbers.h"
 #include "base/utf8.h"
-#include "models/tokenizer/byte_level.h"
+#include "text/tokenizer/byte_level.h"
 
 static Str take_until(Str *text, Str separator) {
     ptrdiff_t at = str_find(*text, separator);

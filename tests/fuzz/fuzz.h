@@ -4,7 +4,7 @@
 
 #include "base/json.h"
 #include "base/random.h"
-#include "models/tokenizer/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 typedef struct {
     const char *name;

@@ -11,7 +11,7 @@
 #include "base/clock.h"
 #include "base/numbers.h"
 #include "base/random.h"
-#include "models/constraint/constraint.h"
+#include "text/constraint/constraint.h"
 
 typedef struct {
     Tokenizer *tokenizer;

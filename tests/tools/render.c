@@ -8,8 +8,8 @@
 #include <stdio.h>
 
 #include "base/clock.h"
-#include "models/chat_template.h"
-#include "models/jinja/jinja.h"
+#include "text/chat_template.h"
+#include "text/jinja/jinja.h"
 
 typedef struct {
     const Json *job;

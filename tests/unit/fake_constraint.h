@@ -1,9 +1,9 @@
-// Takes the place of models/constraint in the one test program that includes it. What a constraint allows is
+// Takes the place of text/constraint in the one test program that includes it. What a constraint allows is
 // one of a few sets, picked by all the tokens so far, so a matcher that is a token off gives another mask.
 #pragma once
 
 #include "base/random.h"
-#include "models/constraint/constraint.h"
+#include "text/constraint/constraint.h"
 
 typedef uint64_t TokenSet; // a bit for each token
 

@@ -1,6 +1,6 @@
 // The input is a schema if it is a JSON object, and else a regex. On random walks no mask is empty, the
 // masks agree with the matcher, and what may end is whole characters and, for a schema, JSON.
-#include "models/constraint/constraint.h"
+#include "text/constraint/constraint.h"
 
 #include "base/utf8.h"
 #include "tests/fuzz/fuzz.h"

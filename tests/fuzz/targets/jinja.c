@@ -1,5 +1,5 @@
 // The input is a template. It renders whole characters or nothing, and the same each time.
-#include "models/jinja/jinja.h"
+#include "text/jinja/jinja.h"
 
 #include "base/utf8.h"
 #include "tests/fuzz/fuzz.h"

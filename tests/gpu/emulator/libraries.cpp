@@ -1,6 +1,6 @@
 // Stands in for the files of kernels/cuda that are not emulated: cuBLASLt's, and Hopper's.
-#include "kernels/cuda/attention_piece.cuh"
-#include "kernels/cuda/tile_tasks.cuh"
+#include "kernels/cuda/attention/piece.cuh"
+#include "kernels/cuda/gemm/tile_tasks.cuh"
 
 bool cublas_open(CudaDevice *, Error *) {
     return true;

@@ -1,0 +1,203 @@
+// What prefill and decode attention share: reading the paged cache, and one warp's running softmax.
+// D is the head size rounded up to 64, 128 or 256; the dimensions past the real size hold zeros.
+#pragma once
+
+#include "kernels/cuda/attention/fp8_cache.cuh"
+#include "kernels/cuda/shared_rows.cuh"
+#include "kernels/cuda/attention/spans.cuh"
+
+// Calls launcher(d), where d() is the D that serves a head size.
+template <typename Launcher>
+void with_padded_head(int head_size, Launcher launcher) {
+    if (head_size <= 64) return launcher(constant<64>);
+    if (head_size <= 128) return launcher(constant<128>);
+    launcher(constant<MAX_HEAD_SIZE>);
+}
+
+template <int D, int KEYS>
+struct KeysAndValues {
+    SharedRows<D, KEYS> keys, values;
+};
+
+// The cosine and sine by which RoPE turns a pair, with its gain.
+inline __device__ float2 turn_of(const Attention &attention, int position, int pair) {
+    float sine, cosine;
+    sincosf(position * attention.frequencies[pair], &sine, &cosine);
+    return {cosine * attention.rope_gain, sine * attention.rope_gain};
+}
+
+// The cache is rows of one head. This is the row of a slot's key; its value is block_size rows later.
+inline __device__ uint32_t key_row(const Attention &attention, const Batch &batch, int slot, int kv_head) {
+    uint32_t offset = slot & (batch.block_size - 1);
+    return 2 * ((slot - offset) * attention.kv_heads + kv_head * batch.block_size) + offset;
+}
+
+inline __device__ Bf16 *cache_row(const Attention &attention, uint32_t row) {
+    return attention.cache + (size_t)row * attention.head_size;
+}
+
+// The first position that the token at `position` sees.
+inline __device__ int window_start(const Attention &attention, int position) {
+    return attention.window ? max(position + 1 - attention.window, 0) : 0;
+}
+
+// One warp starts copying COUNT positions of a sequence to the tile's rows from `first_row`. Positions from
+// `end` on become zeros: their slots may hold NaN, which even a weight of zero would spread.
+template <int COUNT, int D, int KEYS>
+__device__ void copy_positions(KeysAndValues<D, KEYS> &tile, int first_row, const Attention &attention,
+                               const Batch &batch, int first_block, int kv_head, int first_position, int end,
+                               Reuse reuse = Reuse::LIKELY) {
+    constexpr int CHUNKS = D / CHUNK;
+    int position = first_position + lane_id() % COUNT;
+    const uint32_t own_row =
+        key_row(attention, batch, position < end ? slot_of(batch, first_block, position) : 0, kv_head);
+    const uint32_t row_bytes = attention.head_size * sizeof(Bf16);
+    const int chunk = lane_id() % CHUNKS;
+    const char *keys = (char *)attention.cache + chunk * sizeof(uint4),
+               *values = keys + batch.block_size * row_bytes;
+#pragma unroll
+    for (int first = 0; first < COUNT; first += WARP / CHUNKS) {
+        int i = first + lane_id() / CHUNKS;
+        const size_t offset = (size_t)__shfl_sync(ALL_LANES, own_row, i) * row_bytes;
+        bool valid = first_position + i < end && chunk * CHUNK < attention.head_size;
+        copy_chunk(tile.keys.at(first_row + i, chunk), keys + offset, valid, reuse);
+        copy_chunk(tile.values.at(first_row + i, chunk), values + offset, valid, reuse);
+    }
+}
+
+// The same from a cache in FP8.
+template <int D, int KEYS>
+struct Fp8Positions {
+    Fp8Rows<D, KEYS> keys, values;
+
+    __device__ void fetch(const Attention &attention, const Batch &batch, int first_block, int kv_head,
+                          int first_position, int end, Reuse reuse = Reuse::LIKELY) {
+        const int count = end - first_position;
+        const int slot =
+            lane_id() < min(count, KEYS) ? slot_of(batch, first_block, first_position + lane_id()) : 0;
+        const uint32_t own_row = key_row(attention, batch, slot, kv_head);
+        keys.fetch(fp8_cache_of(attention, batch), own_row, count, reuse);
+        values.fetch(fp8_cache_of(attention, batch), own_row + batch.block_size, count, reuse);
+    }
+
+    // Once the warp has waited for its copies, and met. Afterwards it may fetch again.
+    template <typename Tile>
+    __device__ void widen_into(Tile &tile, int first_row) {
+        keys.widen_into(tile.keys, first_row);
+        values.widen_into(tile.values, first_row);
+        __syncwarp();
+    }
+};
+
+// Finite, so that a row which has seen no key yet subtracts to 0 rather than NaN.
+constexpr float NO_SCORE = -1e30F;
+// A row's peak moves only for a score this far above it, so the outputs are seldom rescaled.
+constexpr float PEAK_SLACK = 8;
+
+// One warp's softmax over TILES x 16 query rows, a tile of keys at a time, in the layout of the tensor
+// cores' sums. A lane has two rows of each 16: row(tile, 0) and row(tile, 1). Peaks are in units of log 2.
+template <int D, int TILES>
+struct RunningSoftmax {
+    float outputs[TILES][D / 8][4] = {}; // not yet divided by the weight
+    float peaks[TILES][2];
+    float weights[TILES][2] = {}; // this lane's share; see weight()
+    float fades[TILES][2];
+
+    __device__ RunningSoftmax() {
+#pragma unroll
+        for (int m = 0; m < TILES; m++) peaks[m][0] = peaks[m][1] = NO_SCORE;
+    }
+
+    static __device__ int row(int tile, int half) {
+        return 16 * tile + 8 * half + lane_id() / 4;
+    }
+    // Of outputs[.][n][2 * half] and the next.
+    static __device__ int column(int n) {
+        return 8 * n + lane_id() % 4 * 2;
+    }
+    __device__ float weight(int tile, int half) const {
+        return reduce_lanes<4>(weights[tile][half], Sum());
+    }
+
+    // seen(row) gives the first and the last of the tile's keys that a row attends to.
+    template <int N, typename Seen>
+    static __device__ void mask(float (&scores)[TILES][N][4], Seen seen) {
+#pragma unroll
+        for (int r = 0; r < 2 * TILES; r++) {
+            const int2 keys = seen(row(r / 2, r % 2));
+            const int first = keys.x - column(0), last = keys.y - column(0);
+#pragma unroll
+            for (int i = 0; i < 2 * N; i++) {
+                int key = i / 2 * 8 + i % 2;
+                if (key < first || key > last) scores[r / 2][i / 2][r % 2 * 2 + i % 2] = -INFINITY;
+            }
+        }
+    }
+
+    // Turns scores into odds against each row's new peak. Call `fade` before their values are added.
+    template <int N>
+    __device__ void weigh(float (&scores)[TILES][N][4], float scale) {
+        scale *= (float)M_LOG2E;
+#pragma unroll
+        for (int r = 0; r < 2 * TILES; r++) {
+            const int m = r / 2, half = r % 2;
+            float best = -INFINITY;
+#pragma unroll
+            for (int i = 0; i < 2 * N; i++) best = fmaxf(best, scores[m][i / 2][2 * half + i % 2]);
+            best = scale * reduce_lanes<4>(best, Largest());
+            const float peak = best > peaks[m][half] + PEAK_SLACK ? best : peaks[m][half];
+            fades[m][half] = power_of_two(peaks[m][half] - peak);
+            peaks[m][half] = peak;
+            weights[m][half] *= fades[m][half];
+#pragma unroll
+            for (int i = 0; i < 2 * N; i++) {
+                float &score = scores[m][i / 2][2 * half + i % 2];
+                weights[m][half] += score = power_of_two(score * scale - peak);
+            }
+        }
+    }
+
+    __device__ void fade() {
+        bool has_faded = false;
+#pragma unroll
+        for (int m = 0; m < TILES; m++) has_faded |= fades[m][0] != 1 || fades[m][1] != 1;
+        if (!__any_sync(ALL_LANES, has_faded)) return;
+#pragma unroll
+        for (int i = 0; i < TILES * D / 2; i++)
+            outputs[i / (D / 2)][i / 4 % (D / 8)][i % 4] *= fades[i / (D / 2)][i % 4 / 2];
+    }
+
+    // gates(row) is where a row's gates lie, or null.
+    template <typename Gates>
+    __device__ void gate(int head_size, Gates gates) {
+#pragma unroll
+        for (int r = 0; r < 2 * TILES; r++) {
+            const Bf16 *from = gates(row(r / 2, r % 2));
+            uint32_t pairs[D / 8]; // all asked for before any is used
+#pragma unroll
+            for (int n = 0; n < D / 8; n++)
+                pairs[n] = from && 8 * n < head_size ? *(const uint32_t *)(from + column(n)) : 0;
+#pragma unroll
+            for (int n = 0; n < D / 8; n++) {
+                outputs[r / 2][n][r % 2 * 2] *= sigmoid(unpack(pairs[n]).x);
+                outputs[r / 2][n][r % 2 * 2 + 1] *= sigmoid(unpack(pairs[n]).y);
+            }
+        }
+    }
+
+    // head(row) is where a row goes, or null. A row that has seen no key gives zeros.
+    template <typename Head>
+    __device__ void write(int head_size, Head head) const {
+#pragma unroll
+        for (int r = 0; r < 2 * TILES; r++) {
+            const int m = r / 2, half = r % 2;
+            const float sum = weight(m, half), scale = sum == 0 ? 0 : __fdividef(1, sum);
+            Bf16 *to = head(row(m, half));
+#pragma unroll
+            for (int n = 0; n < D / 8; n++) {
+                uint32_t pair = pack(outputs[m][n][2 * half] * scale, outputs[m][n][2 * half + 1] * scale);
+                if (to && 8 * n < head_size) *(uint32_t *)(to + column(n)) = pair;
+            }
+        }
+    }
+};

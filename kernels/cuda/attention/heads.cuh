@@ -1,0 +1,109 @@
+// A token's queries, keys and values on their way from qkv: the head norm, RoPE, and the cache write.
+// D / CHUNK neighbouring lanes share a head, with a chunk each.
+#pragma once
+
+#include "kernels/cuda/attention/attention.cuh"
+
+enum class Head { QUERY, KEY, VALUE };
+
+// Where a head starts in a row of qkv. The value past the last gives the row's width.
+inline __host__ __device__ int head_start(const Attention &attention, Head kind, int number) {
+    if (kind == Head::QUERY) return number * query_stride(&attention);
+    return attention.heads * query_stride(&attention) +
+           ((kind == Head::VALUE) * attention.kv_heads + number) * attention.head_size;
+}
+
+inline __host__ __device__ size_t qkv_width(const Attention &attention) {
+    return head_start(attention, Head::VALUE, attention.kv_heads);
+}
+
+// The dimension that RoPE pairs with this one, or else itself.
+inline __device__ int partner_of(const Attention &attention, int dimension) {
+    const int half = (attention.head_size - attention.unturned) / 2;
+    return dimension < half ? dimension + half : dimension < 2 * half ? dimension - half : dimension;
+}
+
+// A lane's chunk of a head as it lies in qkv, and the partners of those dimensions.
+struct RawChunk {
+    uint4 own, partners;
+
+    static __device__ RawChunk load(const Attention &attention, const Bf16 *head, int chunk) {
+        const uint4 own = ((const uint4 *)head)[chunk];
+        if (attention.unturned % (2 * CHUNK) == 0)
+            return {own, *(const uint4 *)(head + partner_of(attention, chunk * CHUNK))};
+        uint64_t low = 0, high = 0;
+#pragma unroll 1
+        for (int i = chunk * CHUNK; i < (chunk + 1) * CHUNK; i++) {
+            low = low >> 16 | high << 48;
+            high = high >> 16 | (uint64_t)head[partner_of(attention, i)] << 48;
+        }
+        return {own, {(uint32_t)low, (uint32_t)(low >> 32), (uint32_t)high, (uint32_t)(high >> 32)}};
+    }
+};
+
+// The norm's gains and RoPE at one position, in shared memory.
+template <int D>
+struct Rotation {
+    static constexpr int LANES = D / CHUNK;
+    // For queries and for keys, what each of two dimensions takes of itself and of its partner.
+    float4 factors[2][CHUNK / 2][LANES];
+
+    // The block calls it, and must then meet.
+    __device__ void prepare(const Attention &attention, int position) {
+#pragma unroll 1
+        for (int i = threadIdx.x; i < D; i += blockDim.x) {
+            const int own = min(i, attention.head_size - 1), partner = partner_of(attention, own);
+            auto gains = [&](const Norm &norm) {
+                if (!norm.gain) return float2{1, 1};
+                return float2{norm.zero_centred + widen(norm.gain[own]),
+                              norm.zero_centred + widen(norm.gain[partner])};
+            };
+            const float2 both[] = {gains(attention.q_norm), gains(attention.k_norm)},
+                         turn =
+                             own == partner ? float2{1, 0} : turn_of(attention, position, min(own, partner));
+#pragma unroll
+            for (int k = 0; k < 2; k++) {
+                ((float2 *)&factors[k][i % CHUNK / 2][i / CHUNK])[i % 2] = {
+                    turn.x * both[k].x, (own < partner ? -turn.y : turn.y) * both[k].y};
+            }
+        }
+    }
+
+    // The whole warp calls it, with zeros past the end of a head.
+    __device__ uint4 apply(const Attention &attention, Head kind, RawChunk raw) const {
+        const Eight own = Eight::of(raw.own), partners = Eight::of(raw.partners);
+        float scale = 1;
+        if (attention.q_norm.gain) {
+            const float epsilon = kind == Head::QUERY ? attention.q_norm.epsilon : attention.k_norm.epsilon;
+            scale =
+                rsqrtf(__fdividef(reduce_lanes<LANES>(own.squares(), Sum()), attention.head_size) + epsilon);
+        }
+        Eight turned;
+#pragma unroll
+        for (int i = 0; i < CHUNK; i += 2) {
+            const float4 by = factors[kind != Head::QUERY][i / 2][threadIdx.x % LANES];
+            turned.values[i] = scale * (own.values[i] * by.x + partners.values[i] * by.y);
+            turned.values[i + 1] = scale * (own.values[i + 1] * by.z + partners.values[i + 1] * by.w);
+        }
+        return kind == Head::VALUE ? raw.own : turned.packed();
+    }
+};
+
+// The whole warp calls it, and the lanes that `store` put their chunk of a key or value in the cache. Returns
+// the chunk in the cache's format.
+template <int D, bool IS_FP8>
+__device__ auto cache_chunk(const Attention &attention, const Batch &batch, int slot, Head kind, int kv_head,
+                            uint4 values, bool stores) {
+    const int chunk = threadIdx.x % (D / CHUNK);
+    const uint32_t row = key_row(attention, batch, slot, kv_head) + (kind == Head::VALUE) * batch.block_size;
+    stores &= chunk * CHUNK < attention.head_size;
+    if constexpr (IS_FP8) {
+        const Fp8Eight eight =
+            Fp8Eight::of(values, reduce_lanes<D / CHUNK>(Fp8Eight::peak_of(values), Largest()));
+        if (stores) fp8_cache_of(attention, batch).store(row, chunk, eight);
+        return eight;
+    } else {
+        if (stores) ((uint4 *)cache_row(attention, row))[chunk] = values;
+        return values;
+    }
+}

@@ -1,0 +1,307 @@
+// Attention for spans of many tokens: one kernel rotates and stores them, and a second attends. On Hopper a
+// cache in FP8 is widened in between, as far as there is room.
+#include "kernels/cuda/attention/heads.cuh"
+#include "kernels/cuda/attention/piece.cuh"
+
+constexpr int WARPS = 4, THREADS = WARPS * WARP;
+
+// The tensor copy engine reads whole boxes, and even a weight of zero would spread a NaN among the values.
+static __device__ void zero_rest_of_box(const Attention &attention, const Batch &batch, int slot) {
+    int chunks = (~slot & (box_rows(batch) - 1)) * attention.head_size / CHUNK;
+    for (int kv_head = warp_id(); kv_head < attention.kv_heads; kv_head += blockDim.x / WARP) {
+        uint4 *rest =
+            (uint4 *)cache_row(attention, key_row(attention, batch, slot, kv_head) + batch.block_size + 1);
+        for (int chunk = lane_id(); chunk < chunks; chunk += WARP) rest[chunk] = {};
+    }
+}
+
+// A block a token. Bound by memory.
+template <int D, bool IS_FP8>
+static __global__ __launch_bounds__(2 * THREADS) void rotate_and_store(Bf16 *qkv, const Attention attention,
+                                                                       const Batch batch) {
+    constexpr int CHUNKS = D / CHUNK, HEADS = 2 * THREADS / CHUNKS, AT_ONCE = 3;
+    __shared__ Rotation<D> rotation;
+    let_next_kernel_start();
+    const int token = batch.decode_count + blockIdx.x, slot = batch.slots[token],
+              position = batch.positions[token], chunk = threadIdx.x % CHUNKS;
+    // Or else ends a block, where nothing is left to zero.
+    const bool ends_span = token == batch.token_count - 1 || batch.slots[token + 1] != slot + 1;
+    const int first_value = attention.heads + attention.kv_heads, heads = first_value + attention.kv_heads;
+    qkv += token * qkv_width(attention);
+    wait_for_inputs();
+#pragma unroll 1
+    for (int first = 0; first < heads; first += AT_ONCE * HEADS) {
+        struct {
+            Head kind;
+            int number;
+            bool exists;
+            RawChunk raw;
+        } own[AT_ONCE] = {};
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            const int head = first + i * HEADS + threadIdx.x / CHUNKS;
+            auto &[kind, number, exists, raw] = own[i];
+            kind = head < attention.heads ? Head::QUERY : head < first_value ? Head::KEY : Head::VALUE;
+            number = head - (kind == Head::QUERY ? 0 : kind == Head::KEY ? attention.heads : first_value);
+            exists = head < heads && chunk * CHUNK < attention.head_size;
+            if (exists) raw = RawChunk::load(attention, qkv + head_start(attention, kind, number), chunk);
+        }
+        if (slot < 0) return;
+        if (first == 0) rotation.prepare(attention, position);
+        __syncthreads();
+#pragma unroll
+        for (const auto &[kind, number, exists, raw] : own) {
+            const uint4 values = rotation.apply(attention, kind, raw);
+            const bool is_cached = exists && kind != Head::QUERY;
+            if (exists && !is_cached) ((uint4 *)(qkv + head_start(attention, kind, number)))[chunk] = values;
+            if (__any_sync(ALL_LANES, is_cached))
+                cache_chunk<D, IS_FP8>(attention, batch, slot, kind, number, values, is_cached);
+        }
+    }
+    if (ends_span && !IS_FP8) zero_rest_of_box(attention, batch, slot);
+}
+
+// A warp a position of the staged spans. Bound by memory.
+template <int D>
+static __global__ __launch_bounds__(STAGED_BOX *WARP) void widen_cache(const __grid_constant__ Prefill job) {
+    constexpr int CHUNKS = D / CHUNK;
+    const Attention &attention = job.attention;
+    const Fp8Cache cache = fp8_cache_of(attention, job.batch);
+    let_next_kernel_start();
+    const StagedSpans staged(job.staging, job.batch);
+    wait_for_inputs();
+    for (int number = blockIdx.x;; number += gridDim.x) {
+        const StagedSpans::Run run = staged.find_run(job.batch, number, STAGED_BOX);
+        if (run.rows == 0) return;
+        const uint32_t first = key_row(attention, job.batch, slot_of(job.batch, run, warp_id()), 0);
+        const int column = lane_id() % CHUNKS * CHUNK,
+                  pages = column < cache.size ? 2 * attention.kv_heads : 0;
+        Bf16 *to = job.staging.row(run.first_row + warp_id()) + column;
+        constexpr int AT_ONCE = 4, STEP = WARP / CHUNKS;
+        for (int page = lane_id() / CHUNKS; page < pages; page += AT_ONCE * STEP) {
+            Fp8Eight eights[AT_ONCE];
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++) {
+                const uint32_t row = first + min(page + i * STEP, pages - 1) * cache.block_size;
+                eights[i] = {*(const uint2 *)(cache.values(row) + column), *cache.scale(row)};
+            }
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++) {
+                if (page + i * STEP < pages)
+                    *(uint4 *)(to + (page + i * STEP) * cache.size) = eights[i].widened();
+            }
+        }
+    }
+}
+
+// Each of these brings a block its tiles of keys and values. Their sizes are as much as the registers hold.
+template <int D_>
+struct Bf16Source {
+    static constexpr int D = D_, KEY_SIZE = D, KEYS = D <= 128 ? 64 : 32;
+    static constexpr bool IS_STAGED = false, TAKES_LEFTOVERS = false;
+    KeysAndValues<D, KEYS> stages[2];
+
+    __device__ void fetch(const Prefill &job, const Piece &piece, int stage, int key) {
+        const int row = 16 * warp_id();
+        if (row < KEYS) {
+            copy_positions<16>(stages[stage], row, job.attention, job.batch, piece.first_block, piece.kv_head,
+                               key + row, piece.end);
+        }
+    }
+
+    // Once the block has waited for its copies, and met.
+    __device__ auto &tile(int stage) {
+        return stages[stage];
+    }
+};
+
+// The next tile arrives while the last, which has been widened, is in use.
+template <int D_>
+struct Fp8Source {
+    static constexpr int D = D_, KEY_SIZE = D, KEYS = D <= 64 ? 64 : 32;
+    static constexpr bool IS_STAGED = false, TAKES_LEFTOVERS = true;
+    KeysAndValues<D, KEYS> widened;
+    Fp8Positions<D, 16> fetched[KEYS / 16];
+
+    __device__ void fetch(const Prefill &job, const Piece &piece, int, int key) {
+        if (16 * warp_id() < KEYS) {
+            fetched[warp_id()].fetch(job.attention, job.batch, piece.first_block, piece.kv_head,
+                                     key + 16 * warp_id(), piece.end);
+        }
+    }
+
+    __device__ auto &tile(int) {
+        if (16 * warp_id() < KEYS) fetched[warp_id()].widen_into(widened, 16 * warp_id());
+        __syncthreads();
+        return widened;
+    }
+};
+
+struct ExpandedSource {
+    static constexpr int D = EXPANDED_SIZE, KEY_SIZE = D + SHARED_SIZE, KEYS = 32;
+    static constexpr bool IS_STAGED = true, TAKES_LEFTOVERS = false;
+    struct {
+        SharedRows<KEY_SIZE, KEYS> keys;
+        SharedRows<D, KEYS> values;
+    } stages[2];
+
+    __device__ void fetch(const Prefill &job, const Piece &piece, int stage, int key) {
+        constexpr int ROW_THREADS = THREADS / KEYS, CHUNKS = D / CHUNK;
+        const int row = threadIdx.x / ROW_THREADS;
+        const bool exists = key + row < piece.end;
+        const Bf16 *all = job.staging.row(piece.first_block + key + row), *own = all + piece.kv_head * 2 * D;
+#pragma unroll
+        for (int i = 0; i < CHUNKS; i += ROW_THREADS) {
+            const int chunk = i + threadIdx.x % ROW_THREADS;
+            copy_chunk(stages[stage].keys.at(row, chunk), own + chunk * CHUNK, exists);
+            copy_chunk(stages[stage].values.at(row, chunk), own + D + chunk * CHUNK, exists);
+            if (i < SHARED_SIZE / CHUNK)
+                copy_chunk(stages[stage].keys.at(row, CHUNKS + chunk),
+                           all + job.shared_column() + chunk * CHUNK, exists);
+        }
+    }
+
+    __device__ auto &tile(int stage) {
+        return stages[stage];
+    }
+};
+
+template <typename Source>
+struct PrefillBlock {
+    static constexpr int TILES = Source::D <= 128 ? 2 : 1, WARP_ROWS = 16 * TILES, ROWS = WARPS * WARP_ROWS;
+    SharedRows<Source::KEY_SIZE, ROWS> queries;
+    Source source;
+};
+
+// One warp's queries, from `first_row` on, attend to a tile. Only if `masked` is seen(row) asked.
+template <int D, int TILES, typename Queries, typename Tile, typename Seen>
+static __device__ void attend_to_tile(RunningSoftmax<D, TILES> &softmax, Queries &queries, int first_row,
+                                      Tile &tile, float scale, bool masked, Seen seen) {
+    constexpr int KEYS = decltype(tile.keys)::COUNT;
+    const int lane = lane_id();
+    float scores[TILES][KEYS / 8][4] = {};
+#pragma unroll
+    for (int chunk = 0; chunk < Queries::CHUNKS; chunk += 2) {
+        uint4 q[TILES];
+#pragma unroll
+        for (int m = 0; m < TILES; m++)
+            q[m] = load_matrices(queries.at(first_row + 16 * m + lane % 16, chunk + lane / 16));
+#pragma unroll
+        for (int n = 0; n < KEYS / 8; n += 2) {
+            uint4 k = load_matrices(tile.keys.pair_of_eights(n, chunk));
+#pragma unroll
+            for (int m = 0; m < TILES; m++) {
+                multiply_add(scores[m][n], q[m], k.x, k.y);
+                multiply_add(scores[m][n + 1], q[m], k.z, k.w);
+            }
+        }
+    }
+    if (masked) softmax.mask(scores, seen);
+    softmax.weigh(scores, scale);
+    softmax.fade();
+#pragma unroll
+    for (int n = 0; n < KEYS / 8; n += 2) {
+        uint4 odds[TILES];
+#pragma unroll
+        for (int m = 0; m < TILES; m++) odds[m] = as_operand(scores[m][n], scores[m][n + 1]);
+#pragma unroll
+        for (int chunk = 0; chunk < D / CHUNK; chunk += 2) {
+            uint4 v = load_matrices_transposed(tile.values.at(8 * n + lane % 16, chunk + lane / 16));
+#pragma unroll
+            for (int m = 0; m < TILES; m++) {
+                multiply_add(softmax.outputs[m][chunk], odds[m], v.x, v.y);
+                multiply_add(softmax.outputs[m][chunk + 1], odds[m], v.z, v.w);
+            }
+        }
+    }
+}
+
+template <typename Source>
+static __device__ void attend_piece(PrefillBlock<Source> &block, const Prefill &job, const Pieces &pieces,
+                                    const Piece &piece) {
+    using Block = PrefillBlock<Source>;
+    constexpr int CHUNKS = Source::KEY_SIZE / CHUNK;
+    const int key_size = job.attention.head_size + Source::KEY_SIZE - Source::D;
+    auto fetch = [&](int stage, int key) {
+        if (key < piece.end) block.source.fetch(job, piece, stage, key);
+        commit_copies();
+    };
+    for (int i = threadIdx.x; i < Block::ROWS * CHUNKS; i += THREADS) {
+        const int row = i / CHUNKS, chunk = i % CHUNKS;
+        const Bf16 *head = pieces.head_of(piece, min(row, piece.rows - 1), job.queries);
+        copy_chunk(block.queries.at(row, chunk), head + chunk * CHUNK, chunk * CHUNK < key_size);
+    }
+    fetch(0, piece.begin);
+
+    RunningSoftmax<Source::D, Block::TILES> softmax;
+    const int warp_row = warp_id() * Block::WARP_ROWS;
+#pragma unroll 1
+    for (int key = piece.begin, stage = 0; key < piece.end; key += Source::KEYS, stage ^= 1) {
+        wait_for_copies<0>();
+        __syncthreads();
+        auto &tile = block.source.tile(stage);
+        fetch(stage ^ 1, key + Source::KEYS);
+        attend_to_tile(softmax, block.queries, warp_row, tile, job.attention.scale,
+                       piece.needs_mask(key, Source::KEYS),
+                       [&](int row) { return pieces.keys_seen(piece, warp_row + row, key); });
+    }
+    wait_for_copies<0>(); // a padding span never entered the loop
+    job.write(softmax, pieces, piece, warp_row);
+}
+
+// Bound by the tensor cores.
+template <typename Source>
+static __global__ __launch_bounds__(THREADS, 2) void attend_rows(const __grid_constant__ Prefill job) {
+    let_next_kernel_start();
+    const Pieces pieces = {job.attention, job.batch, PrefillBlock<Source>::ROWS,
+                           StagedSpans(job.staging, job.batch), Source::IS_STAGED};
+    for (int number = blockIdx.x;; number += gridDim.x) {
+        const Piece piece = pieces.find(number);
+        wait_for_inputs();
+        if (piece.rows == 0) return;
+        __syncthreads();
+        attend_piece(shared_as<PrefillBlock<Source>>(), job, pieces, piece);
+        if (!Source::TAKES_LEFTOVERS) return; // there is a block for each piece
+    }
+}
+
+template <typename Source>
+static void launch_rows(CudaDevice *device, const Prefill &job) {
+    using Block = PrefillBlock<Source>;
+    const int blocks = blocks_for(device, most_pieces(job.attention, job.batch, Block::ROWS),
+                                  job.staging.room && Source::TAKES_LEFTOVERS);
+    launch<attend_rows<Source>>(device, {blocks, THREADS, sizeof(Block)}, job);
+}
+
+void attend_expanded(CudaDevice *device, const Prefill &job) {
+    device->is_hopper ? attend_on_hopper(device, job) : launch_rows<ExpandedSource>(device, job);
+}
+
+template <int D, bool IS_FP8>
+static void launch_prefill(CudaDevice *device, Prefill job) {
+    const Attention &attention = job.attention;
+    const Batch &batch = job.batch;
+    const bool suits_hopper =
+        device->is_hopper && batch.block_size >= 8 && attention.heads / attention.kv_heads <= HOPPER_ROWS;
+    launch<rotate_and_store<D, IS_FP8>>(device, {batch.token_count - batch.decode_count, 2 * THREADS},
+                                        job.queries.first, attention, batch);
+    if (!IS_FP8)
+        return suits_hopper ? attend_on_hopper(device, job) : launch_rows<Bf16Source<D>>(device, job);
+    if (suits_hopper) job.staging = Staging::from(device, device->scratch.work, job.shared_column(), 1);
+    launch_rows<Fp8Source<D>>(device, job);
+    if (!job.staging.room) return;
+    launch<widen_cache<D>>(device, {4 * device->multiprocessors, STAGED_BOX * WARP}, job);
+    attend_on_hopper(device, job);
+}
+
+void attend_prefill(CudaDevice *device, Bf16 *out, Bf16 *qkv, const Attention *attention,
+                    const Batch *batch) {
+    const Prefill job = {*attention,
+                         *batch,
+                         {qkv, qkv_width(*attention), query_stride(attention)},
+                         {out, (size_t)attention->heads * attention->head_size, attention->head_size}};
+    with_padded_head(attention->head_size, [&](auto d) {
+        attention->fp8_cache ? launch_prefill<d(), true>(device, job)
+                             : launch_prefill<d(), false>(device, job);
+    });
+}

@@ -1,0 +1,217 @@
+// Attention to the latent cache, whose rows are both the keys and, in their first part, the values of all
+// heads. Decode is bound by reading the cache, and prefill by reading shared memory.
+//
+// Heads of tokens are the tensor cores' rows. Four warps, a quad, share 16 of them: each scores a quarter of
+// the dimensions, all add up those scores, and each weighs a quarter of the values. In decode, sequences are
+// cut into splits, from lengths read on the device, and latent_values.cu blends their results.
+#include "kernels/cuda/mla/mla.cuh"
+
+constexpr int KEYS = LATENT_KEYS, STAGES = 2, QUAD = 4;
+constexpr int SCORED_CHUNKS = LATENT_ROW / CHUNK / QUAD, WEIGHED = LATENT_RANK / QUAD; // by a warp
+using Softmax = RunningSoftmax<WEIGHED, 1>;
+using Tile = SharedRows<LATENT_ROW, KEYS>;
+
+template <int QUADS, bool IS_FP8_>
+struct LatentBlock {
+    static constexpr bool IS_FP8 = IS_FP8_;
+    static constexpr int ROWS = 16 * QUADS, WARPS = QUAD * QUADS, WARP_KEYS = KEYS / WARPS;
+    Tile tiles[IS_FP8 ? 1 : STAGES];
+    float4 scores[WARPS][KEYS / 8][WARP];
+    Fp8Rows<LATENT_ROW, WARP_KEYS> fetched[IS_FP8 ? STAGES : 1][IS_FP8 ? WARPS : 1];
+
+    // Each warp starts copying its share of a tile. Positions past the piece become zeros.
+    __device__ void fetch(const LatentJob &job, const Piece &piece, int key, int stage, Reuse reuse) {
+        if (key >= piece.end) return commit_copies();
+        const int first = WARP_KEYS * warp_id(), count = piece.end - key - first;
+        const uint32_t own = lane_id() < min(count, WARP_KEYS)
+                                 ? slot_of(job.batch, piece.first_block, key + first + lane_id())
+                                 : 0;
+        const int first_new = max(piece.span_position - key - first, 0); // this step stores the rest
+        if constexpr (IS_FP8) {
+            if (first_new < min(count, WARP_KEYS)) wait_for_inputs();
+            fetched[stage][warp_id()].fetch(fp8_cache_of(job.attention, job.batch), own, count, reuse);
+        } else {
+#pragma unroll
+            for (int row = 0; row < WARP_KEYS; row++) {
+                if (row == first_new && row < count) wait_for_inputs();
+                const Bf16 *from = cache_row(job.attention, __shfl_sync(ALL_LANES, own, row));
+#pragma unroll
+                for (int i = 0; i < Tile::CHUNKS; i += WARP) {
+                    const int chunk = i + lane_id();
+                    if (chunk < Tile::CHUNKS)
+                        copy_chunk(tiles[stage].at(first + row, chunk), from + chunk * CHUNK,
+                                   row < count && chunk * CHUNK < job.attention.head_size, reuse);
+                }
+            }
+        }
+        commit_copies();
+    }
+
+    // All of a quad's warps get the same bits.
+    __device__ void score(float (&sums)[KEYS / 8][4], const uint4 (&queries)[SCORED_CHUNKS / 2], Tile &tile) {
+#pragma unroll
+        for (int k = 0; k < SCORED_CHUNKS / 2; k++)
+            multiply_by_rows(sums, queries[k], tile, warp_id() % QUAD * SCORED_CHUNKS + 2 * k);
+#pragma unroll
+        for (int n = 0; n < KEYS / 8; n++)
+            scores[warp_id()][n][lane_id()] = {sums[n][0], sums[n][1], sums[n][2], sums[n][3]};
+        __syncthreads();
+#pragma unroll
+        for (int i = 0; i < KEYS / 8 * QUAD; i++) {
+            const float4 part = scores[warp_id() / QUAD * QUAD + i % QUAD][i / QUAD][lane_id()];
+            const float parts[] = {part.x, part.y, part.z, part.w};
+#pragma unroll
+            for (int j = 0; j < 4; j++) sums[i / QUAD][j] = (i % QUAD ? sums[i / QUAD][j] : 0) + parts[j];
+        }
+    }
+};
+
+// One block's rows of a decoding span, and one split of its keys. No rows past the last split.
+static __device__ Piece find_split(const LatentJob &job, int rows, int split, int first_row) {
+    const Batch &batch = job.batch;
+    const Splits splits(job);
+    int earlier;
+    const int found = find_span(batch.spans, 0, batch.decode_count, split, earlier,
+                                [&](const Span &span) { return splits.of(span); });
+    if (found == batch.decode_count) return {};
+    const Span span = batch.spans[found];
+    const int begin = (split - earlier) * splits.keys;
+    return {min(job.attention.heads - first_row, rows),
+            0,
+            span.first_block,
+            span.first_token,
+            first_row,
+            span.length - 1,
+            begin,
+            min(begin + splits.keys, span.length),
+            0,
+            span.length};
+}
+
+// One warp's quarter of the results of its 16 rows.
+template <typename Block>
+static __device__ Softmax attend_piece(Block &block, const LatentJob &job, const Pieces &pieces,
+                                       const Piece &piece, Reuse reuse) {
+    const int first_row = warp_id() / QUAD * 16, quarter = warp_id() % QUAD;
+    const Bf16 *upper = pieces.head_of(piece, first_row + Softmax::row(0, 0), job.heads()),
+               *lower = pieces.head_of(piece, first_row + Softmax::row(0, 1), job.heads());
+#pragma unroll 1
+    for (int stage = 0; stage < STAGES; stage++)
+        block.fetch(job, piece, piece.begin + stage * KEYS, stage, reuse);
+    wait_for_inputs();
+    auto pair = [&](const Bf16 *head, int chunk) {
+        const int column = Softmax::column(quarter * SCORED_CHUNKS + chunk);
+        return head && column < job.attention.head_size ? *(const uint32_t *)(head + column) : 0;
+    };
+    uint4 queries[SCORED_CHUNKS / 2];
+#pragma unroll
+    for (int i = 0; i < SCORED_CHUNKS; i += 2)
+        queries[i / 2] = {pair(upper, i), pair(lower, i), pair(upper, i + 1), pair(lower, i + 1)};
+
+    Softmax softmax;
+#pragma unroll 1
+    for (int key = piece.begin, stage = 0; key < piece.end; key += KEYS, stage ^= 1) {
+        Tile &tile = block.tiles[Block::IS_FP8 ? 0 : stage];
+        wait_for_copies<STAGES - 1>();
+        if constexpr (Block::IS_FP8) {
+            __syncwarp();
+            block.fetched[stage][warp_id()].widen_into(tile, Block::WARP_KEYS * warp_id());
+        }
+        __syncthreads();
+        if (Block::IS_FP8) block.fetch(job, piece, key + STAGES * KEYS, stage, reuse);
+        float scores[1][KEYS / 8][4] = {};
+        block.score(scores[0], queries, tile);
+        if (piece.needs_mask(key, KEYS))
+            softmax.mask(scores, [&](int row) { return pieces.keys_seen(piece, first_row + row, key); });
+        softmax.weigh(scores, job.attention.scale);
+        softmax.fade();
+#pragma unroll
+        for (int n = 0; n < KEYS / 8; n += 2)
+            add_weighted_rows(softmax.outputs[0], as_operand(scores[0][n], scores[0][n + 1]), tile, 8 * n,
+                              quarter * WEIGHED / CHUNK);
+        __syncthreads();
+        if (!Block::IS_FP8) block.fetch(job, piece, key + STAGES * KEYS, stage, reuse);
+    }
+    return softmax;
+}
+
+// result(row) is where one of the block's rows goes, or null.
+template <typename Result>
+static __device__ void write_results(const Softmax &softmax, int rank, Result result) {
+    const int first_column = warp_id() % QUAD * WEIGHED;
+    softmax.write(rank - first_column, [&](int row) {
+        Bf16 *head = result(warp_id() / QUAD * 16 + row);
+        return head ? head + first_column : nullptr;
+    });
+}
+
+template <typename Block>
+static __global__ __launch_bounds__(Block::WARPS *WARP,
+                                    1) void attend_splits(const __grid_constant__ LatentJob job) {
+    const int heads = job.attention.heads, groups = CEIL_DIV(heads, Block::ROWS), split = blockIdx.x / groups;
+    let_next_kernel_start();
+    const Pieces pieces = {job.attention, job.batch, Block::ROWS, StagedSpans({}, job.batch)};
+    const Piece piece = find_split(job, Block::ROWS, split, blockIdx.x % groups * Block::ROWS);
+    if (piece.rows == 0) return wait_for_inputs();
+    const Softmax softmax =
+        attend_piece(shared_as<Block>(), job, pieces, piece, groups == 1 ? Reuse::NONE : Reuse::LIKELY);
+    const size_t first_entry = (size_t)split * heads + piece.first_row;
+    write_results(softmax, job.rank, [&](int row) {
+        return row < piece.rows ? job.work.means + (first_entry + row) * job.rank : nullptr;
+    });
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const int row = warp_id() / QUAD * 16 + softmax.row(0, half);
+        const float log_weight = softmax.peaks[0][half] + __log2f(softmax.weight(0, half));
+        if (row < piece.rows && warp_id() % QUAD == 0 && softmax.column(0) == 0)
+            job.work.log_weights[first_entry + row] = log_weight;
+    }
+}
+
+// Each head's query is replaced by its result.
+template <typename Block>
+static __global__ __launch_bounds__(Block::WARPS *WARP,
+                                    1) void attend_absorbed(const __grid_constant__ LatentJob job) {
+    let_next_kernel_start();
+    const Pieces pieces = {job.attention, job.batch, Block::ROWS, StagedSpans(job.staging, job.batch)};
+    for (int number = blockIdx.x;; number += gridDim.x) {
+        const Piece piece = pieces.find(number);
+        if (piece.rows == 0) return wait_for_inputs();
+        write_results(attend_piece(shared_as<Block>(), job, pieces, piece, Reuse::LIKELY), job.rank,
+                      [&](int row) { return pieces.head_of(piece, row, job.heads()); });
+    }
+}
+
+// The splits should just fill the GPU, or else be so many that it stays busy. There is always room for each
+// span's last on top of those wanted.
+void plan_splits(const CudaDevice *device, LatentJob *job) {
+    const int spans = job->batch.decode_count, heads = job->attention.heads;
+    const bool fits_two = heads <= 16 && device->is_hopper && device->shared_percent == ALL_SHARED;
+    const int room = MAX((1 + fits_two) * device->multiprocessors / CEIL_DIV(heads, 32), 1);
+    const int wanted = MAX(MIN(2 * spans <= room ? room : 2 * room, LATENT_SPLIT_HEADS / heads), 1);
+    job->wanted_splits = wanted;
+    job->most_splits = 2 * spans <= wanted && wanted <= room ? wanted : wanted + spans;
+}
+
+template <bool IS_FP8>
+static void launch_forms(CudaDevice *device, const LatentJob &job) {
+    using Narrow = LatentBlock<1, IS_FP8>;
+    using Wide = LatentBlock<2, IS_FP8>;
+    const Batch &batch = job.batch;
+    const int heads = job.attention.heads;
+    if (batch.decode_count > 0 && heads <= Narrow::ROWS)
+        launch<attend_splits<Narrow>>(device, {job.most_splits, Narrow::WARPS * WARP, sizeof(Narrow)}, job);
+    if (batch.decode_count > 0 && heads > Narrow::ROWS) {
+        const int blocks = job.most_splits * CEIL_DIV(heads, Wide::ROWS);
+        launch<attend_splits<Wide>>(device, {blocks, Wide::WARPS * WARP, sizeof(Wide)}, job);
+    }
+    if (batch.span_count > batch.decode_count) {
+        const int blocks =
+            blocks_for(device, most_pieces(job.attention, batch, Wide::ROWS), job.staging.room);
+        launch<attend_absorbed<Wide>>(device, {blocks, Wide::WARPS * WARP, sizeof(Wide)}, job);
+    }
+}
+
+void attend_to_latents(CudaDevice *device, const LatentJob &job) {
+    job.attention.fp8_cache ? launch_forms<true>(device, job) : launch_forms<false>(device, job);
+}

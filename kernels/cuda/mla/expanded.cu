@@ -1,0 +1,62 @@
+// Latent attention for long spans. Their whole sequences are expanded to each head's keys and values, for
+// prefill attention. That takes under a third of the arithmetic, once enough tokens share the expansion.
+#include "kernels/cuda/mla/mla.cuh"
+#include "kernels/cuda/gemm/tiled_sm80.cuh"
+
+constexpr int FEWEST_EXPANDED = 192; // tokens
+constexpr int BLOCK_OUTPUTS = 4 * TILE_OUTPUTS;
+
+// A block takes WIDE_TILE positions at a time, straight from the cache, and some of the outputs. Bound by the
+// tensor cores.
+static __global__ __launch_bounds__(TILE_THREADS,
+                                    2) void expand_latents(const __grid_constant__ LatentJob job,
+                                                           const Latent latent) {
+    constexpr int SHARED_CHUNKS = SHARED_SIZE / CHUNK;
+    const Batch &batch = job.batch;
+    const int outputs = latent.expand.outputs, blocks = CEIL_DIV(outputs, BLOCK_OUTPUTS);
+    let_next_kernel_start();
+    const StagedSpans staged(job.staging, batch);
+    for (int number = blockIdx.x;; number += gridDim.x) {
+        const StagedSpans::Run run = staged.find_run(batch, number / blocks, WIDE_TILE);
+        if (run.rows == 0) return wait_for_inputs();
+        const int first_output = number % blocks * BLOCK_OUTPUTS;
+        const TileTask task = {Epilogue::STORE,
+                               job.staging.rows,
+                               job.attention.cache,
+                               run.rows,
+                               latent.expand,
+                               first_output,
+                               min(first_output + BLOCK_OUTPUTS, outputs),
+                               0,
+                               job.rank};
+        multiply_tiles<WIDE_TILE>(task, [&](int row) {
+            return TileRow{(size_t)(run.first_row + row) * job.staging.width,
+                           (uint32_t)slot_of(batch, run, row) * (job.attention.head_size / CHUNK), 1};
+        });
+        // The blocks of a run share the copying of its turned keys.
+        for (int i = number % blocks * TILE_THREADS + threadIdx.x; i < run.rows * SHARED_CHUNKS;
+             i += blocks * TILE_THREADS) {
+            const int row = i / SHARED_CHUNKS, chunk = i % SHARED_CHUNKS;
+            ((uint4 *)(job.staging.row(run.first_row + row) + outputs))[chunk] =
+                ((const uint4 *)(cache_row(job.attention, slot_of(batch, run, row)) + job.rank))[chunk];
+        }
+        __syncthreads();
+    }
+}
+
+Staging expansion_for(const CudaDevice *device, const LatentJob &job, const Latent *latent) {
+    const bool fits = latent->plain_size == EXPANDED_SIZE && latent->value_size == EXPANDED_SIZE &&
+                      job.attention.head_size - job.rank == SHARED_SIZE;
+    if (!fits || job.attention.fp8_cache || job.batch.token_count - job.batch.decode_count < FEWEST_EXPANDED)
+        return {};
+    return Staging::from(device, job.work.expanded, latent->expand.outputs + SHARED_SIZE, FEWEST_EXPANDED);
+}
+
+void attend_to_expanded(CudaDevice *device, const LatentJob &job, const Latent *latent, HeadArray queries,
+                        HeadArray out) {
+    launch<expand_latents>(device, tile_grid<WIDE_TILE>(2 * device->multiprocessors), job, *latent);
+    Prefill by_head = {job.attention, job.batch, queries, out, job.staging};
+    by_head.attention.kv_heads = job.attention.heads;
+    by_head.attention.head_size = EXPANDED_SIZE;
+    attend_expanded(device, by_head);
+}

@@ -1,0 +1,195 @@
+// Multi-head latent attention with absorbed weights. These kernels store each token's latent, and carry its
+// queries into the latent space. With few tokens they are bound by latency, so each does what it can before
+// it waits for its inputs. Long spans go on in latent_expanded.cu.
+#include "kernels/cuda/mla/mla.cuh"
+
+// RoPE over a chunk's four pairs of neighbours.
+struct ChunkTurn {
+    float2 turns[4];
+
+    __device__ void prepare(const Attention &attention, int position, int chunk) {
+#pragma unroll
+        for (int i = 0; i < 4; i++) turns[i] = turn_of(attention, position, 4 * chunk + i);
+    }
+
+    __device__ uint4 apply(uint4 chunk) const {
+        auto turned = [](uint32_t pair, float2 turn) {
+            const float2 x = unpack(pair);
+            return pack(x.x * turn.x - x.y * turn.y, x.y * turn.x + x.x * turn.y);
+        };
+        return {turned(chunk.x, turns[0]), turned(chunk.y, turns[1]), turned(chunk.z, turns[2]),
+                turned(chunk.w, turns[3])};
+    }
+};
+
+constexpr int ROW_WARPS = CEIL_DIV(LATENT_ROW / CHUNK, WARP), ROW_THREADS = ROW_WARPS * WARP;
+constexpr int MOST_STORING_WARPS = ROW_WARPS + MAX_LATENT_RANK / CHUNK / WARP;
+
+// A block a token, a thread a chunk: first those of its row of the cache, then those of its compressed
+// queries.
+static __global__ __launch_bounds__(MOST_STORING_WARPS *WARP) void store_latents(
+    const __grid_constant__ LatentJob job, const Latent latent, const Bf16 *in, size_t width) {
+    __shared__ float squares[MOST_STORING_WARPS];
+    __shared__ uint32_t peaks[ROW_WARPS];
+    const Attention &attention = job.attention;
+    const bool is_query = threadIdx.x >= ROW_THREADS;
+    const int token = blockIdx.x, chunk = threadIdx.x - is_query * ROW_THREADS, lane = lane_id(),
+              size = is_query ? latent.query_up.inputs : job.rank;
+    const bool is_normed = chunk * CHUNK < size, is_cached = !is_query && chunk * CHUNK < attention.head_size;
+    const Norm norm = is_query ? latent.query_norm : latent.norm;
+    let_next_kernel_start();
+    const int slot = job.batch.slots[token];
+    Eight gain = Eight::all(norm.zero_centred);
+    ChunkTurn turn = {};
+    if (is_normed) gain.add(((const uint4 *)norm.gain)[chunk]);
+    if (is_cached && !is_normed) turn.prepare(attention, job.batch.positions[token], chunk - size / CHUNK);
+    in += token * width + (is_query ? 0 : width - attention.head_size);
+    wait_for_inputs();
+
+    uint4 own = is_normed || is_cached ? ((const uint4 *)in)[chunk] : uint4{};
+    Eight x = Eight::of(own);
+    const float of_warp = reduce_lanes(is_normed ? x.squares() : 0, Sum());
+    if (lane == 0) squares[warp_id()] = of_warp;
+    __syncthreads();
+    const bool shares_norm = lane < blockDim.x / WARP && (lane >= ROW_WARPS) == is_query;
+    x.scale(gain, rsqrtf(reduce_lanes(shares_norm ? squares[lane] : 0, Sum()) / size + norm.epsilon));
+    own = is_normed ? x.packed() : turn.apply(own);
+    if (is_query && is_normed) ((uint4 *)(job.work.compressed + (size_t)token * size))[chunk] = own;
+    if (slot < 0) return;
+    if (!attention.fp8_cache) {
+        if (is_cached) ((uint4 *)cache_row(attention, slot))[chunk] = own;
+        return;
+    }
+    const uint32_t peak = __reduce_max_sync(ALL_LANES, Fp8Eight::peak_of(own));
+    if (lane == 0 && !is_query) peaks[warp_id()] = peak;
+    __syncthreads();
+    const Fp8Eight eight = Fp8Eight::of(own, __reduce_max_sync(ALL_LANES, peaks[lane % ROW_WARPS]));
+    if (is_cached) fp8_cache_of(attention, job.batch).store(slot, chunk, eight);
+}
+
+constexpr int ABSORBING_THREADS = 4 * WARP, SLAB = 64, SLAB_ROWS = 128;
+// Some columns of a head's weights for its plain keys. A block has as many as those need.
+using Slab = SharedRows<SLAB, SLAB_ROWS>;
+
+// A lane takes whole chunks of a query, so each 32 rows of weights are put in the order that this gives.
+static __device__ int slab_row(int dimension) {
+    return (dimension & ~30) | (dimension & 6) << 2 | (dimension & 24) >> 2;
+}
+
+// The block turns one token's queries. Expanded spans read them in place, and absorbed ones in work.heads.
+static __device__ void turn_queries(const LatentJob &job, HeadArray queries, int plain_size, int token) {
+    const int chunks = (job.attention.head_size - job.rank) / CHUNK, chunk = threadIdx.x % chunks,
+              step = ABSORBING_THREADS / chunks;
+    ChunkTurn turn;
+    turn.prepare(job.attention, job.batch.positions[token], chunk);
+    wait_for_inputs();
+    if (threadIdx.x >= step * chunks) return;
+    for (int head = threadIdx.x / chunks; head < job.attention.heads; head += step) {
+        uint4 &own = ((uint4 *)(queries.at(token, head) + plain_size))[chunk];
+        ((uint4 *)(job.heads().at(token, head) + job.rank))[chunk] = own = turn.apply(own);
+    }
+}
+
+// One warp takes 16 of the slabs' columns for up to 16 tokens, whose queries go straight to registers.
+static __device__ void absorb_tokens(const LatentJob &job, Slab *slabs, HeadArray queries, int plain_size,
+                                     int head, TokenRun run, int first_column) {
+    const int lane = lane_id(), rows[] = {lane / 4, lane / 4 + 8};
+    float sums[2][4] = {};
+#pragma unroll 1
+    for (int first = 0; first < plain_size; first += SLAB_ROWS, slabs++) {
+        uint4 chunks[SLAB_ROWS / 32][2];
+#pragma unroll
+        for (int i = 0; i < SLAB_ROWS / 16; i++) {
+            const Bf16 *query = queries.at(run.first + min(rows[i % 2], run.count - 1), head);
+            const int dimension = first + i / 2 * 32 + lane % 4 * CHUNK;
+            chunks[i / 2][i % 2] = dimension < plain_size ? *(const uint4 *)(query + dimension) : uint4{};
+        }
+        __syncwarp(); // or the assembler would put off some loads until the first products are done
+#pragma unroll
+        for (int k = 0; k < SLAB_ROWS / 32; k++) {
+            const uint4 upper = chunks[k][0], lower = chunks[k][1];
+            add_weighted_rows(sums, {upper.x, lower.x, upper.y, lower.y}, *slabs, 32 * k, 2 * warp_id());
+            add_weighted_rows(sums, {upper.z, lower.z, upper.w, lower.w}, *slabs, 32 * k + 16, 2 * warp_id());
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        const int row = rows[i % 2], column = first_column + 16 * warp_id() + i / 2 * 8 + lane % 4 * 2;
+        if (row < run.count && column < job.rank)
+            *(uint32_t *)(job.heads().at(run.first + row, head) + column) =
+                pack(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]);
+    }
+}
+
+// Each of `teams` has a block for every slab of every head. After those comes a block for each token's RoPE.
+static __global__
+__launch_bounds__(ABSORBING_THREADS) void absorb_queries(const __grid_constant__ LatentJob job,
+                                                         const Latent latent, HeadArray queries, int teams) {
+    constexpr int ROWS = ABSORBING_THREADS / Slab::CHUNKS, AT_ONCE = SLAB_ROWS / ROWS;
+    Slab *own = &shared_as<Slab>();
+    const int slabs = CEIL_DIV(job.rank, SLAB), team_size = slabs * job.attention.heads,
+              plain_size = latent.plain_size;
+    let_next_kernel_start();
+    if (blockIdx.x >= teams * team_size)
+        return turn_queries(job, queries, plain_size, blockIdx.x - teams * team_size);
+    const int first_column = blockIdx.x % slabs * SLAB, head = blockIdx.x % team_size / slabs,
+              chunk = threadIdx.x % Slab::CHUNKS;
+    const Linear keys = outputs_of(latent.expand, head * (plain_size + latent.value_size), plain_size);
+    // What lies past the edges is a copy of them, and meets zeros or is not stored.
+#pragma unroll 1
+    for (int first = 0; first < plain_size; first += SLAB_ROWS) {
+        const int row = threadIdx.x / Slab::CHUNKS;
+        uint4 chunks[AT_ONCE];
+        load_weights(keys, chunks, [&](int i) {
+            return int2{min(first + row + i * ROWS, plain_size - 1),
+                        min(first_column + chunk * CHUNK, job.rank - CHUNK)};
+        });
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            *own[first / SLAB_ROWS].at(slab_row(row + i * ROWS), chunk) = chunks[i];
+    }
+    __syncthreads();
+    const StagedSpans staged(job.staging, job.batch);
+    for (int number = blockIdx.x / team_size;; number += teams) {
+        const TokenRun run = find_absorbed(job.batch, staged, number, 16);
+        wait_for_inputs();
+        if (run.count == 0) return;
+        absorb_tokens(job, own, queries, plain_size, head, run, first_column);
+    }
+}
+
+void cuda_attend_latent(Device *base, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention *attention,
+                        const Latent *latent, const Batch *batch) {
+    CudaDevice *device = cuda_of(base);
+    const int tokens = batch->token_count, heads = attention->heads, rank = latent->expand.inputs,
+              query_rank = latent->query_up.inputs, query_size = latent->plain_size + attention->head_size;
+    INVARIANT(gpu_takes_latent(rank, attention->head_size) && !latent->expand.bias);
+    const WorkLimits sizes = {.tokens = tokens,
+                              .spans = batch->decode_count,
+                              .heads = heads,
+                              .head_size = attention->head_size,
+                              .latent_rank = rank,
+                              .query_rank = query_rank};
+    LatentJob job = {*attention, *batch, rank, latent_work_lay_out(device->scratch.work, &sizes)};
+    INVARIANT(job.work.bytes <= device->scratch.work_bytes);
+    job.attention.head_size += rank;
+    job.staging = expansion_for(device, job, latent);
+
+    const size_t width = (query_rank ? query_rank : heads * query_size) + job.attention.head_size;
+    launch<store_latents>(device, {tokens, ROW_THREADS + ROUND_UP(query_rank / CHUNK, WARP)}, job, *latent,
+                          in, width);
+    if (query_rank) cuda_matmul(device, queries, job.work.compressed, tokens, &latent->query_up);
+    const HeadArray query_heads = {query_rank ? queries : in, query_rank ? heads * query_size : width,
+                                   query_size},
+                    out_heads = {out, (size_t)heads * latent->value_size, latent->value_size};
+    const int team_size = heads * CEIL_DIV(rank, SLAB),
+              teams = MIN(CEIL_DIV(tokens, 32), CEIL_DIV(4 * device->multiprocessors, team_size));
+    launch<absorb_queries>(device,
+                           {teams * team_size + tokens, ABSORBING_THREADS,
+                            CEIL_DIV(latent->plain_size, SLAB_ROWS) * sizeof(Slab)},
+                           job, *latent, query_heads, teams);
+    plan_splits(device, &job);
+    attend_to_latents(device, job);
+    expand_results(device, job, latent, out_heads);
+    if (job.staging.room) attend_to_expanded(device, job, latent, query_heads, out_heads);
+}

@@ -1,0 +1,90 @@
+// What the kernels of latent attention share.
+#pragma once
+
+#include "kernels/cuda/attention/piece.cuh"
+#include "kernels/cuda/gemm/formats.cuh"
+
+constexpr int LATENT_KEYS = 32; // of a tile
+
+struct LatentJob {
+    Attention attention; // but its head_size is that of a row of the cache
+    Batch batch;
+    int rank;
+    LatentWork work;
+    Staging staging;                // of the spans that are expanded rather than absorbed
+    int wanted_splits, most_splits; // of all decoding spans together
+
+    // Their queries, as wide as a row of the cache. In prefill their results then take their place.
+    __host__ __device__ HeadArray heads() const {
+        return {work.heads, (size_t)attention.heads * attention.head_size, attention.head_size};
+    }
+};
+
+// How the decoding spans' keys are cut. The whole warp calls what takes a job.
+struct Splits {
+    int keys; // of one, at most
+
+    // As fine as there is room for.
+    __device__ explicit Splits(const LatentJob &job) : keys(LATENT_KEYS) {
+        int tiles = CEIL_DIV(max(before(job, job.batch.decode_count), 1), job.wanted_splits);
+        for (;; tiles += CEIL_DIV(tiles, 16)) {
+            keys = tiles * LATENT_KEYS;
+            if (before(job, job.batch.decode_count) <= job.most_splits) return;
+        }
+    }
+
+    __device__ int of(const Span &span) const {
+        return CEIL_DIV(span.length, keys);
+    }
+
+    __device__ int before(const LatentJob &job, int span) const {
+        int count;
+        find_span(job.batch.spans, 0, span, INT_MAX, count, [&](const Span &span) { return of(span); });
+        return count;
+    }
+};
+
+struct TokenRun {
+    int first, count; // 0 past the last run
+};
+
+// The absorbed tokens, in runs of up to `size`. The whole warp calls it.
+inline __device__ TokenRun find_absorbed(const Batch &batch, const StagedSpans &staged, int number,
+                                         int size) {
+    if (number * size < batch.decode_count)
+        return {number * size, min(batch.decode_count - number * size, size)};
+    number -= CEIL_DIV(batch.decode_count, size);
+    int before;
+    const int found =
+        find_span(batch.spans, batch.decode_count, batch.span_count, number, before,
+                  [&](const Span &span) { return staged.has(span) ? 0 : CEIL_DIV(span.token_count, size); });
+    if (found == batch.span_count) return {};
+    const Span span = batch.spans[found];
+    const int first = (number - before) * size;
+    return {span.first_token + first, min(span.token_count - first, size)};
+}
+
+// COUNT chunks of weights in bf16, all asked for before any is used. place(i) gives an output and an input.
+template <int COUNT, typename Place>
+__device__ void load_weights(const Linear &linear, uint4 (&chunks)[COUNT], Place place) {
+    if (linear.weight) {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            chunks[i] = *(const uint4 *)(linear.weight + place(i).x * linear.inputs + place(i).y);
+    } else {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) chunks[i] = widened_chunk(linear, place(i).x, place(i).y);
+    }
+}
+
+// latent_attention.cu. The first sets the job's numbers of splits.
+void plan_splits(const CudaDevice *device, LatentJob *job);
+void attend_to_latents(CudaDevice *device, const LatentJob &job);
+
+// latent_values.cu
+void expand_results(CudaDevice *device, const LatentJob &job, const Latent *latent, HeadArray out);
+
+// latent_expanded.cu. The staging has no room where no span can be expanded.
+Staging expansion_for(const CudaDevice *device, const LatentJob &job, const Latent *latent);
+void attend_to_expanded(CudaDevice *device, const LatentJob &job, const Latent *latent, HeadArray queries,
+                        HeadArray out);

@@ -1,0 +1,153 @@
+// Carries latent attention's results out of the latent space, and on the way blends a decoding span's splits.
+// Bound by latency.
+//
+// A block holds OUTPUTS rows of one head's weights in registers, and multiplies COLUMNS results at a time.
+// Where tokens are few, several columns share a token's splits, and are added up after the product.
+#include "kernels/cuda/mla/mla.cuh"
+
+constexpr int COLUMNS = 8, CHUNKS = LATENT_RANK / CHUNK, THREADS = COLUMNS * CHUNKS;
+
+// One head's results for one token: a mean of the latents for each split, and how much that weighs.
+struct Results {
+    const uint4 *means;       // this thread's chunk of the first
+    const float *log_weights; // or null, for a single one
+    int count;
+
+    // The whole warp calls these.
+    static __device__ Results of(const LatentJob &job, const Splits &splits, int token, int head, int chunk) {
+        if (token >= job.batch.decode_count)
+            return {(uint4 *)job.heads().at(token, head) + chunk, nullptr, 1};
+        const size_t entry = (size_t)splits.before(job, token) * job.attention.heads + head;
+        return {(uint4 *)(job.work.means + entry * job.rank) + chunk, job.work.log_weights + entry,
+                splits.of(job.batch.spans[token])};
+    }
+
+    __device__ float log_of_total(int heads) const {
+        float peak = NO_SCORE, weight = 0;
+#pragma unroll 1
+        for (int first = lane_id(); first < count; first += 2 * WARP) {
+            const float one = log_weights[first * heads],
+                        other = first + WARP < count ? log_weights[(first + WARP) * heads] : -INFINITY,
+                        higher = fmaxf(peak, fmaxf(one, other));
+            weight = weight * power_of_two(peak - higher) + power_of_two(one - higher) +
+                     power_of_two(other - higher);
+            peak = higher;
+        }
+        const float highest = reduce_lanes(peak, Largest());
+        return highest + __log2f(reduce_lanes(weight * power_of_two(peak - highest), Sum()));
+    }
+
+    // What every `step`th split from `first` on adds to the blend of all.
+    __device__ uint4 share_of_blend(const LatentJob &job, int first, int step) const {
+        constexpr int AT_ONCE = 5;
+        if (first >= count) return {};
+        if (!log_weights) return *means;
+        const int heads = job.attention.heads, stride = heads * (job.rank / CHUNK);
+        float total = 0;
+        Eight sum = {};
+#pragma unroll 1
+        for (int split = first; split < count; split += AT_ONCE * step) {
+            uint4 chunks[AT_ONCE];
+            float logs[AT_ONCE];
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++) {
+                const int own = min(split + i * step, count - 1);
+                chunks[i] = means[own * stride], logs[i] = log_weights[own * heads];
+            }
+            if (split == first) total = log_of_total(heads);
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++) {
+                const Eight mean = Eight::of(chunks[i]);
+                const float share = split + i * step < count ? power_of_two(logs[i] - total) : 0;
+#pragma unroll
+                for (int j = 0; j < CHUNK; j++) sum.values[j] += share * mean.values[j];
+            }
+        }
+        return sum.packed();
+    }
+};
+
+// A token has 2^log_shares columns.
+template <int OUTPUTS>
+static __global__ __launch_bounds__(THREADS, OUTPUTS <= 32 ? 2 : 1) void expand_values(
+    const __grid_constant__ LatentJob job, const Latent latent, HeadArray out, int log_shares) {
+    constexpr int PARTS = THREADS / WARP / (OUTPUTS / 16); // warps that share an output's inputs
+    constexpr int STEPS = CHUNKS / PARTS / 4;              // of four chunks, by each of them
+    // Rows are padded, to spread them over the banks.
+    __shared__ uint4 means[COLUMNS][CHUNKS + 4];
+    __shared__ float2 sums[PARTS][COLUMNS][OUTPUTS / 2 + 2];
+    const int size = latent.value_size, slabs = CEIL_DIV(size, OUTPUTS), kinds = slabs * job.attention.heads;
+    const int head = blockIdx.x % kinds / slabs, first_output = blockIdx.x % slabs * OUTPUTS;
+    const int lane = lane_id(), part = warp_id() % PARTS, row = warp_id() / PARTS * 16 + lane / 4,
+              first_chunk = part * 4 * STEPS + lane % 4;
+    let_next_kernel_start();
+    const Linear values =
+        outputs_of(latent.expand, head * (latent.plain_size + size) + latent.plain_size, size);
+    // What lies past the edges is a copy of them, and meets zeros or is not stored.
+    uint4 weights[2 * STEPS];
+    load_weights(values, weights, [&](int i) {
+        return int2{min(first_output + row + i % 2 * 8, size - 1),
+                    min((first_chunk + i / 2 * 4) * CHUNK, job.rank - CHUNK)};
+    });
+    const Splits splits(job);
+    const StagedSpans staged(job.staging, job.batch);
+    const int column = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS, shares = 1 << log_shares;
+
+    for (int number = blockIdx.x / kinds;; number += gridDim.x / kinds) {
+        const TokenRun run = find_absorbed(job.batch, staged, number, COLUMNS >> log_shares);
+        const bool exists = chunk * CHUNK < job.rank;
+        Results results = {};
+        if (column >> log_shares < run.count)
+            results = Results::of(job, splits, run.first + (column >> log_shares), head, exists ? chunk : 0);
+        wait_for_inputs();
+        if (run.count == 0) return;
+        const uint4 share = results.share_of_blend(job, column & (shares - 1), shares);
+        means[column][chunk] = exists ? share : uint4{};
+        __syncthreads();
+
+        float own[2][4] = {};
+#pragma unroll
+        for (int k = 0; k < STEPS; k++) {
+            const uint4 upper = weights[2 * k], lower = weights[2 * k + 1],
+                        x = means[lane / 4][first_chunk + 4 * k];
+            multiply_add(own[0], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
+            multiply_add(own[1], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
+        }
+        // A token's first column gets the sum of them all.
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const float odd = own[0][2 * half + 1] + own[1][2 * half + 1];
+            float even = own[0][2 * half] + own[1][2 * half] + (shares > 1 ? odd : 0);
+            if (shares > 2) even += __shfl_xor_sync(ALL_LANES, even, 1);
+            if (shares > 4) even += __shfl_xor_sync(ALL_LANES, even, 2);
+            ((float *)sums[part][lane % 4 * 2])[row + 8 * half] = even;
+            ((float *)sums[part][lane % 4 * 2 + 1])[row + 8 * half] = odd;
+        }
+        __syncthreads();
+
+        const int token = threadIdx.x / (OUTPUTS / 2), pair = threadIdx.x % (OUTPUTS / 2);
+        if (token < run.count && first_output + 2 * pair < size) {
+            float2 sum = {};
+#pragma unroll
+            for (auto &all : sums)
+                sum.x += all[token << log_shares][pair].x, sum.y += all[token << log_shares][pair].y;
+            ((uint32_t *)(out.at(run.first + token, head) + first_output))[pair] = pack(sum.x, sum.y);
+        }
+    }
+}
+
+template <int OUTPUTS>
+static void launch_values(CudaDevice *device, const LatentJob &job, const Latent *latent, HeadArray out) {
+    const int kinds = CEIL_DIV(latent->value_size, OUTPUTS) * job.attention.heads,
+              room = MAX(device->multiprocessors / kinds, 1), tokens = job.batch.token_count;
+    int log_shares = __builtin_ctz(COLUMNS);
+    while (log_shares > 0 && tokens << log_shares > room * COLUMNS) log_shares--;
+    const int runs = MIN(CEIL_DIV(tokens << log_shares, COLUMNS), room);
+    launch<expand_values<OUTPUTS>>(device, {runs * kinds, THREADS}, job, *latent, out, log_shares);
+}
+
+// Narrow blocks start sooner, since they fit beside others, but each blends the splits again.
+void expand_results(CudaDevice *device, const LatentJob &job, const Latent *latent, HeadArray out) {
+    const bool are_few = job.batch.token_count * job.attention.heads <= device->multiprocessors / 2;
+    are_few ? launch_values<32>(device, job, latent, out) : launch_values<128>(device, job, latent, out);
+}

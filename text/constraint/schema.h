@@ -1,0 +1,84 @@
+// What the files that compile JSON Schema share. A value may fall under several schemas at once (through
+// $ref, allOf and the branch of an anyOf), so each part compiles a list of them.
+#pragma once
+
+#include "text/constraint/compiler.h"
+
+enum { MOST_SCHEMAS = 32 };
+
+typedef struct {
+    const Json *items[MOST_SCHEMAS];
+    size_t count;
+} Schemas;
+
+// A number is an integer or has a fraction.
+enum {
+    TYPE_NULL = 1,
+    TYPE_BOOLEAN = 2,
+    TYPE_INTEGER = 4,
+    TYPE_FRACTION = 8,
+    TYPE_STRING = 16,
+    TYPE_ARRAY = 32,
+    TYPE_OBJECT = 64,
+    TYPE_NUMBER = TYPE_INTEGER | TYPE_FRACTION,
+    TYPE_ANY = 127,
+};
+
+// All that one value must satisfy, with $ref and allOf resolved and the keywords checked.
+typedef struct {
+    Schemas clauses; // objects that have a keyword of their own
+    Schemas choices; // anyOf and oneOf lists from which no branch has been picked yet
+    int types;       // those that the clauses leave
+    int described;   // the types that their keywords speak of
+} Demands;
+
+typedef struct {
+    Compiler *compiler;
+    Terms *terms; // over bytes
+    const Json *root;
+    Map known; // terms by demands
+    int depth;
+    int open_branches; // of the value being compiled: those that are strings, numbers or arrays
+    // While probing, the question is only whether any instance exists, even one that is never written.
+    bool probing;
+    const char *conflict; // the keywords that last left no value, for the error
+    Str property;         // the innermost one being compiled, for the error
+    Term space, comma, colon;
+} SchemaCompiler;
+
+// schema_keywords.c
+
+// Ignores NULL and what the list has already.
+void schemas_add(SchemaCompiler *schema, Schemas *schemas, const Json *item);
+void demands_add(SchemaCompiler *schema, Demands *demands, const Json *added);
+Demands demands_of(SchemaCompiler *schema, const Schemas *schemas);
+// As json_member, paid for.
+const Json *schema_member(SchemaCompiler *schema, const Json *object, Str key);
+// Pays for looking up some keywords in each, since annotations can make a clause long.
+void clauses_spend(SchemaCompiler *schema, const Schemas *clauses);
+bool clauses_have(const Schemas *clauses, const char *keyword);
+// The tightest bounds that the two keywords, such as minItems and maxItems, give.
+SymbolRange clauses_counts(SchemaCompiler *schema, const Schemas *clauses, const char *min, const char *max);
+
+// schema.c
+
+// The values that satisfy all the schemas.
+Term schema_values(SchemaCompiler *schema, const Schemas *schemas);
+// The same, one term for each, if an enumeration lists them. Returns their count; -1 if none lists them or
+// they are more than `most`.
+int schema_listed_values(SchemaCompiler *schema, const Schemas *schemas, Term *values, int most);
+// Notes the keywords if the term is TERM_NOTHING, and returns it.
+Term schema_blame(SchemaCompiler *schema, Term term, const char *keywords);
+// The opening bracket or brace, space and `inside`.
+Term schema_open(SchemaCompiler *schema, char bracket, Term inside);
+// What follows an item: a comma and `next`, or if `may_close` space and the closing bracket or brace.
+Term schema_go_on(SchemaCompiler *schema, Term next, bool may_close, char bracket);
+
+// One file each.
+
+Term schema_number(SchemaCompiler *schema, const Schemas *clauses, bool integers_only);
+Language schema_string(SchemaCompiler *schema, const Schemas *clauses);
+Term schema_array(SchemaCompiler *schema, const Schemas *clauses);
+Term schema_object(SchemaCompiler *schema, const Schemas *clauses);
+// Whether `reader` requires a property that is never written under `writer`.
+bool schema_object_lacks(SchemaCompiler *schema, const Schemas *writer, const Schemas *reader);

@@ -1,0 +1,192 @@
+// Loads the stages, and leads text through them: added tokens, normalizer, pre-tokenizer, model, template.
+#include "text/tokenizer/tokenizer.h"
+
+#include "base/utf8.h"
+#include "text/tokenizer/config.h"
+#include "text/tokenizer/decoder.h"
+#include "text/tokenizer/pretokenizer.h"
+#include "text/tokenizer/word_model.h"
+
+enum { MOST_TEMPLATE_TOKENS = 64 }; // on each side of the text
+
+struct Tokenizer {
+    Arena arena;
+    AddedTokens added;
+    Normalizer normalizer;
+    Pretokenizer pretokenizer;
+    WordModel model;
+    Decoder decoder;
+    Tokens before_text, after_text; // the template's
+    bool has_template;
+};
+
+static bool read_template_token(const Tokenizer *tokenizer, const Json *component, const Json *item,
+                                Tokens *out, Error *error) {
+    Str name = json_string(json_get(json_get(item, "SpecialToken"), "id"));
+    const Json *ids = json_get(json_get(json_get(component, "special_tokens"), name.data), "ids");
+    if (!ids) return error_set(error, "the template's \"%.*s\" is not in special_tokens", STR_ARGS(name));
+    JSON_FOR_EACH (id, ids) {
+        if (!json_is(id, JSON_INTEGER) || id->integer < 0 || id->integer >= tokenizer_size(tokenizer)) {
+            return error_set(error, "the template's \"%.*s\" must have ids from 0 to %d", STR_ARGS(name),
+                             tokenizer_size(tokenizer) - 1);
+        }
+        ARRAY_PUSH(out, (int32_t)id->integer);
+    }
+    return out->count <= MOST_TEMPLATE_TOKENS ||
+           error_set(error, "the template may put at most %d tokens on each side", MOST_TEMPLATE_TOKENS);
+}
+
+static bool read_post_processor(void *stage, Str type, const Json *component, Arena *arena, Error *error) {
+    (void)arena;
+    Tokenizer *tokenizer = stage;
+    if (str_is(type, "ByteLevel")) return true; // it changes only offsets
+    if (!str_is(type, "TemplateProcessing"))
+        return component_refuse(type, "ByteLevel, TemplateProcessing", error);
+    if (tokenizer->has_template) return error_set(error, "only one TemplateProcessing is supported");
+    tokenizer->has_template = true;
+    int texts = 0;
+    JSON_FOR_EACH (item, json_get(component, "single")) {
+        Tokens *side = texts ? &tokenizer->after_text : &tokenizer->before_text;
+        if (json_get(item, "Sequence")) {
+            texts++;
+        } else if (!read_template_token(tokenizer, component, item, side, error)) {
+            return false;
+        }
+    }
+    return texts == 1 || error_set(error, "the template must hold the text once, not %d times", texts);
+}
+
+static bool read_stages(Tokenizer *tokenizer, const Json *file, const Json *config, Error *error) {
+    Arena *arena = &tokenizer->arena;
+    const Vocabulary *vocabulary = &tokenizer->model.vocabulary;
+    if (!json_get(file, "model")) return error_set(error, "\"model\" is missing, so this is not a tokenizer");
+    if (json_is_true(json_get(config, "split_special_tokens"))) {
+        return error_set(error, "split_special_tokens in tokenizer_config.json is not supported");
+    }
+    if (!normalizer_load(&tokenizer->normalizer, json_get(file, "normalizer"), arena, error))
+        return error_prefix(error, "normalizer");
+    if (!pretokenizer_load(&tokenizer->pretokenizer, json_get(file, "pre_tokenizer"), arena, error))
+        return error_prefix(error, "pre_tokenizer");
+    if (!word_model_load(&tokenizer->model, json_get(file, "model"), arena, error))
+        return error_prefix(error, "model");
+    if (!added_tokens_load(&tokenizer->added, json_get(file, "added_tokens"), config, vocabulary,
+                           &tokenizer->normalizer, arena, error))
+        return false;
+    if (!decoder_load(&tokenizer->decoder, json_get(file, "decoder"), vocabulary, &tokenizer->added, arena,
+                      error))
+        return error_prefix(error, "decoder");
+    return components_read(json_get(file, "post_processor"), "processors", read_post_processor, tokenizer,
+                           arena, error) ||
+           error_prefix(error, "post_processor");
+}
+
+static bool read_folder(Tokenizer *tokenizer, const char *folder, Arena *scratch, Error *error) {
+    const char *path = str_format(scratch, "%s/tokenizer.json", folder);
+    const Json *config = tokenizer_config_read(scratch, folder, error);
+    const Json *file = config ? json_parse_file(scratch, path, error) : NULL;
+    return file && (read_stages(tokenizer, file, config, error) || error_prefix(error, "%s", path));
+}
+
+Tokenizer *tokenizer_load(const char *folder, Error *error) {
+    Tokenizer *tokenizer = NEW(Tokenizer, 1);
+    Arena scratch = {0};
+    bool ok = read_folder(tokenizer, folder, &scratch, error);
+    arena_free(&scratch);
+    if (ok) return tokenizer;
+    tokenizer_free(tokenizer);
+    return NULL;
+}
+
+void tokenizer_free(Tokenizer *tokenizer) {
+    if (!tokenizer) return;
+    added_tokens_free(&tokenizer->added);
+    pretokenizer_free(&tokenizer->pretokenizer);
+    map_free(&tokenizer->model.vocabulary.ids);
+    free(tokenizer->before_text.items);
+    free(tokenizer->after_text.items);
+    arena_free(&tokenizer->arena);
+    free(tokenizer);
+}
+
+int tokenizer_size(const Tokenizer *tokenizer) {
+    return tokenizer->decoder.count;
+}
+
+int32_t tokenizer_eos(const Tokenizer *tokenizer) {
+    return tokenizer->added.eos;
+}
+
+bool tokenizer_is_special(const Tokenizer *tokenizer, int32_t id) {
+    const Piece *piece = decoder_piece(&tokenizer->decoder, id);
+    return piece && piece->special;
+}
+
+Str tokenizer_piece(const Tokenizer *tokenizer, int32_t id) {
+    const Piece *piece = decoder_piece(&tokenizer->decoder, id);
+    return piece ? piece->bytes : STR("");
+}
+
+// The state of one call, so that threads need no lock.
+typedef struct {
+    const Tokenizer *tokenizer;
+    Tokens *out;
+    Matcher matcher;
+    MergeScratch scratch;
+    Buffer normalized;
+    bool met_unknown;
+} Encoder;
+
+static void encode_word(void *context, Str word) {
+    Encoder *encoder = context;
+    encoder->met_unknown |=
+        !word_model_encode(&encoder->tokenizer->model, &encoder->scratch, word, encoder->out);
+}
+
+// Cuts out the added tokens of one form, and passes the text between them on.
+static void encode_text(Encoder *encoder, TextForm form, Str text, bool at_start) {
+    const Tokenizer *tokenizer = encoder->tokenizer;
+    AddedTokenSearch search = {
+        .added = &tokenizer->added, .matcher = &encoder->matcher, .form = form, .text = text};
+    for (;;) {
+        TextRange span;
+        int32_t id = added_tokens_next(&search, &span);
+        Str between = str_slice(text, span.begin, span.end);
+        if (between.size && form == RAW_TEXT) {
+            Str normalized = normalizer_apply(&tokenizer->normalizer, between, &encoder->normalized);
+            encode_text(encoder, NORMALIZED_TEXT, normalized, at_start);
+        } else if (between.size) {
+            pretokenizer_split(&tokenizer->pretokenizer, &encoder->matcher, between, at_start,
+                               (WordSink){encode_word, encoder});
+        }
+        if (id == NO_TOKEN) return;
+        ARRAY_PUSH(encoder->out, id);
+        at_start = false;
+    }
+}
+
+bool tokenizer_encode(const Tokenizer *tokenizer, Str text, bool add_special, Tokens *out, Error *error) {
+    if (!utf8_is_valid(text)) return error_set(error, "the text is not valid UTF-8");
+    size_t count_before = out->count;
+    Encoder encoder = {.tokenizer = tokenizer, .out = out, .matcher = matcher_start(text.size)};
+    if (add_special) ARRAY_APPEND(out, tokenizer->before_text.items, tokenizer->before_text.count);
+    encode_text(&encoder, RAW_TEXT, text, true);
+    if (add_special) ARRAY_APPEND(out, tokenizer->after_text.items, tokenizer->after_text.count);
+    merge_scratch_free(&encoder.scratch);
+    buffer_free(&encoder.normalized);
+
+    bool ok = matcher_finish(&encoder.matcher, error);
+    if (ok && encoder.met_unknown) {
+        ok = error_set(error, "the text needs the tokenizer's unk_token, which is not in its vocabulary");
+    }
+    if (!ok) out->count = count_before;
+    return ok;
+}
+
+void detokenizer_push(Detokenizer *detokenizer, int32_t id, Buffer *out) {
+    decoder_push(&detokenizer->tokenizer->decoder, detokenizer, id, out);
+}
+
+void detokenizer_finish(Detokenizer *detokenizer, Buffer *out) {
+    if (detokenizer->pending.size) decoder_flush(&detokenizer->tokenizer->decoder, detokenizer, out);
+    buffer_free(&detokenizer->pending);
+}
