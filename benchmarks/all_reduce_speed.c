@@ -9,21 +9,21 @@
 
 enum { MOST_RANKS = 8, REPEATS = 200, MOST_VALUES = 8 * 8192 };
 
-static Recording *record(const Link *link, const Mailboxes *mailboxes, int rows, bool two_shots) {
+static Graph *record(const Link *link, const Mailboxes *mailboxes, int rows, bool two_shots) {
     Device *device = link->device;
     Claim claim = {.device = device};
     Bf16 *values = claim_memory(&claim, (size_t)4 * MOST_VALUES, sizeof(Bf16));
     INVARIANT(values);
     device->ops->fill_random(device, values, (size_t)4 * MOST_VALUES, mailboxes->rank, 0, 1);
-    Stream stream = {(float *)(values + 2 * MOST_VALUES), values + MOST_VALUES, .rows = rows,
-                     .width = link->width};
+    Residual residual = {(float *)(values + 2 * MOST_VALUES), values + MOST_VALUES, .rows = rows,
+                         .hidden_size = link->width};
     mailbox_clear(link, mailboxes);
     Transport *transport = mailbox_transport(link, mailboxes, two_shots);
-    device->ops->begin_recording(device);
+    device->ops->begin_capture(device);
     for (int i = 0; i < REPEATS; i++)
-        transport->add_norm(transport, &stream, values, &(Norm){values, .epsilon = 1});
+        transport->add_rmsnorm(transport, &residual, values, &(RmsNorm){values, .epsilon = 1});
     transport->close(transport);
-    return device->ops->end_recording(device);
+    return device->ops->end_capture(device);
 }
 
 static double microseconds(Link *links, int count, int rows, bool in_host_memory, bool two_shots) {
@@ -34,7 +34,7 @@ static double microseconds(Link *links, int count, int rows, bool in_host_memory
                                           : claim_memory)(&claim, 1, mailbox_bytes(&mailboxes, links->width));
         INVARIANT(!claim.failed);
     }
-    Recording *recordings[MOST_RANKS] = {0};
+    Graph *recordings[MOST_RANKS] = {0};
     for (mailboxes.rank = 0; mailboxes.rank < count; mailboxes.rank++)
         recordings[mailboxes.rank] = record(&links[mailboxes.rank], &mailboxes, rows, two_shots);
 
@@ -43,7 +43,7 @@ static double microseconds(Link *links, int count, int rows, bool in_host_memory
     for (int attempt = 0; attempt < 3; attempt++) {
         double start = clock_seconds();
         for (int i = 0; i < replays * count; i++)
-            links[i % count].device->ops->replay(links[i % count].device, recordings[i % count]);
+            links[i % count].device->ops->launch_graph(links[i % count].device, recordings[i % count]);
         for (int r = 0; r < count; r++) wait_for_device(links[r].device);
         best = fmin(best, clock_seconds() - start);
         if (links->watch->stalled) die("the ranks' kernels did not run at the same time");

@@ -66,13 +66,13 @@ static void *uploaded(const void *values, size_t bytes) {
 // Ends the recording, and returns the microseconds that each of its `repeats` takes at best.
 static double microseconds(int repeats) {
     enum { REPLAYS = 4 };
-    Recording *recording = op->end_recording(gpu);
+    Graph *recording = op->end_capture(gpu);
     double best = INFINITY;
     for (int attempt = 0; attempt < 4; attempt++) {
         double start = clock_seconds();
-        for (int i = 0; i < REPLAYS; i++) op->replay(gpu, recording);
-        op->mark(gpu, 0);
-        while (!op->reached(gpu, 0)) INVARIANT(clock_seconds() < start + 60);
+        for (int i = 0; i < REPLAYS; i++) op->launch_graph(gpu, recording);
+        op->record_event(gpu, 0);
+        while (!op->event_done(gpu, 0)) INVARIANT(clock_seconds() < start + 60);
         best = fmin(best, clock_seconds() - start);
     }
     return 1e6 * best / REPLAYS / repeats;
@@ -130,7 +130,7 @@ static Batch make_batch(Mix mix) {
     return batch;
 }
 
-static Stream stream;
+static Residual residual;
 static Bf16 *qkv, *wide;
 static float *frequencies;
 
@@ -139,7 +139,7 @@ static size_t cache_values(const Shape *shape, Mix mix) {
 }
 
 static void attend(const Shape *shape, const Batch *batch, Mix mix) {
-    Norm norm = {shape->has_norms ? stream.normed : NULL, .epsilon = 1e-6F};
+    RmsNorm norm = {shape->has_norms ? residual.normed : NULL, .epsilon = 1e-6F};
     Attention attention = {shape->heads,
                            shape->kv_heads,
                            shape->head_size,
@@ -158,7 +158,7 @@ static void attend(const Shape *shape, const Batch *batch, Mix mix) {
 static void time_attention(const Shape *shape, Mix mix) {
     enum { REPEATS = 8 };
     Batch batch = make_batch(mix);
-    op->begin_recording(gpu);
+    op->begin_capture(gpu);
     for (int i = 0; i < REPEATS; i++) attend(shape, &batch, mix);
     double us = microseconds(REPEATS), keys = 0;
     for (int i = 0; i < mix.sequences; i++) keys += length_of(mix, i) - (mix.token_count - 1) / 2.0;
@@ -185,19 +185,21 @@ static double layer_microseconds(const Shape *shape, int rows, int length) {
     Mix mix = {rows, 1, MAX(length, 1), MAX(length, 1)};
     Batch batch = make_batch(mix);
     int heads = shape->heads * shape->head_size, qkv_width = heads + 2 * shape->kv_heads * shape->head_size;
-    stream.rows = rows;
-    stream.width = shape->width;
-    stream.deferred.parts = 0;
-    op->begin_recording(gpu);
+    residual.rows = rows;
+    residual.hidden_size = shape->width;
+    residual.deferred.parts = 0;
+    op->begin_capture(gpu);
     for (int i = 0; i < REPEATS; i++) {
         Linear in = linear(qkv_width, shape->width), out = linear(shape->width, heads);
         Linear gate_up = linear(2 * shape->mlp_width, shape->width),
                down = linear(shape->width, shape->mlp_width);
-        op->project(gpu, qkv, &stream, &in);
+        op->gemm_normed(gpu, qkv, &residual, &in);
         if (length) attend(shape, &batch, mix);
-        op->matmul_add_norm(gpu, &stream, wide, &out, &(Norm){from_pool(shape->width), .epsilon = 1e-5F});
-        op->project_swiglu(gpu, wide, &stream, &gate_up);
-        op->matmul_add_norm(gpu, &stream, wide, &down, &(Norm){from_pool(shape->width), .epsilon = 1e-5F});
+        op->gemm_add_rmsnorm(gpu, &residual, wide, &out,
+                             &(RmsNorm){from_pool(shape->width), .epsilon = 1e-5F});
+        op->gemm_swiglu(gpu, wide, &residual, &gate_up);
+        op->gemm_add_rmsnorm(gpu, &residual, wide, &down,
+                             &(RmsNorm){from_pool(shape->width), .epsilon = 1e-5F});
     }
     return microseconds(REPEATS);
 }
@@ -217,7 +219,7 @@ static void time_sampling(const float *logits, int rows, Sampling sampling) {
     Draw draws[MOST_LOGIT_ROWS];
     for (int i = 0; i < rows; i++) draws[i] = (Draw){.sampling = sampling}, draws[i].sampling.seed = i;
     const Draw *device_draws = uploaded(draws, rows * sizeof *draws);
-    op->begin_recording(gpu);
+    op->begin_capture(gpu);
     for (int i = 0; i < REPEATS; i++)
         op->sample(gpu, (int32_t *)qkv, logits, rows, VOCABULARY, device_draws, &batch);
     printf("sample %3d rows, temperature %.1f, top_k %2d, top_p %.1f %7.1f us\n", rows, sampling.temperature,
@@ -290,8 +292,8 @@ static void time_expert_layer(const ExpertsShape *shape, int rows) {
     Batch batch = make_batch((Mix){1, rows, rows, rows});
     int count = shape->routing.count, chosen = shape->routing.chosen;
     size_t values = (size_t)3 * shape->width * shape->inner;
-    Stream in = {.normed = pool, .rows = rows, .width = shape->width};
-    op->begin_recording(gpu);
+    Residual in = {.normed = pool, .rows = rows, .hidden_size = shape->width};
+    op->begin_capture(gpu);
     for (int i = 0; i < REPEATS; i++) {
         Experts experts = {shape->routing, linear(count, shape->width), .held = held, .held_count = count};
         const Bf16 *memory = from_pool((count + 1) * values);
@@ -299,7 +301,7 @@ static void time_expert_layer(const ExpertsShape *shape, int rows) {
         for (int j = 0; j < count; j++) held[j] = expert_at(shape, memory, j);
         if (shape->has_shared) experts.shared = expert_at(shape, memory, count);
         in_fp8 = false;
-        op->project_experts(gpu, qkv, wide, &in, &experts, &batch, NULL);
+        op->moe(gpu, qkv, wide, &in, &experts, &batch, NULL);
     }
     double us = microseconds(REPEATS),
            touched = count * (1 - pow(1 - (double)chosen / count, rows)) + shape->has_shared;
@@ -332,9 +334,9 @@ static void time_delta_nets(void) {
         Batch batch = make_batch(*mix);
         size_t bytes = (size_t)mix->sequences * net.key_heads * delta_head_bytes(&net);
         char *states = (char *)random_values(REPEATS * bytes / sizeof(Bf16), 0.03F);
-        op->begin_recording(gpu);
+        op->begin_capture(gpu);
         for (int i = 0; i < REPEATS; i++)
-            op->delta_net(gpu, wide, qkv, stream.normed, states + i * bytes, &net, &batch);
+            op->delta_net(gpu, wide, qkv, residual.normed, states + i * bytes, &net, &batch);
         double us = microseconds(REPEATS);
         printf("Qwen3-Next delta net %4d x %4d %9.1f us %6.0f GB/s\n", mix->sequences, mix->token_count, us,
                2e-3 * (double)bytes / us);
@@ -348,7 +350,7 @@ static void time_latent_attention(void) {
     for (const Mix *mix = LAYER_MIXES; mix < LAYER_MIXES + COUNT_OF(LAYER_MIXES); mix++) {
         Batch batch = make_batch(*mix);
         size_t cached = (size_t)blocks_of(*mix) * BLOCK_SIZE * (RANK + TURNED);
-        op->begin_recording(gpu);
+        op->begin_capture(gpu);
         for (int i = 0; i < REPEATS; i++) {
             Attention attention = {LATENT_HEADS,
                                    1,
@@ -357,13 +359,13 @@ static void time_latent_attention(void) {
                                    .frequencies = frequencies,
                                    .rope_gain = 1,
                                    .cache = from_pool(cached)};
-            Norm norm = {from_pool(QUERY_RANK), .epsilon = 1e-6F};
+            RmsNorm norm = {from_pool(QUERY_RANK), .epsilon = 1e-6F};
             in_fp8 = true;
-            Latent latent = {PLAIN, PLAIN,
-                             norm,  linear(LATENT_HEADS * 2 * PLAIN, RANK),
-                             norm,  linear(LATENT_HEADS * (PLAIN + TURNED), QUERY_RANK)};
+            Mla latent = {PLAIN, PLAIN,
+                          norm,  linear(LATENT_HEADS * 2 * PLAIN, RANK),
+                          norm,  linear(LATENT_HEADS * (PLAIN + TURNED), QUERY_RANK)};
             in_fp8 = false;
-            op->attend_latent(gpu, wide, stream.normed, qkv, &attention, &latent, &batch);
+            op->mla(gpu, wide, residual.normed, qkv, &attention, &latent, &batch);
         }
         double us = microseconds(REPEATS);
         printf("DeepSeek-R1 / 8 latent attention %4d x %4d %9.1f us %6.0f GB/s\n", mix->sequences,
@@ -382,7 +384,7 @@ static void open_gpu(bool portable) {
                          32,
                          8,
                          .head_size = 128,
-                         .stream_width = 7168,
+                         .hidden_size = 7168,
                          .has_fp8_weights = true,
                          .routing = {.count = 512, .chosen = 10},
                          .delta_net = QWEN3_NEXT,
@@ -393,7 +395,7 @@ static void open_gpu(bool portable) {
     puts(gpu->name);
     pool = random_values(POOL_VALUES, 0.03F);
     size_t count = (size_t)MOST_TOKENS * limits.width / 2;
-    stream = (Stream){(float *)random_values(count, 1), .normed = random_values(count, 1)};
+    residual = (Residual){(float *)random_values(count, 1), .normed = random_values(count, 1)};
     qkv = random_values(count, 1);
     wide = random_values(count, 1);
     frequencies = (float *)random_values(MAX_HEAD_SIZE, 0.5F);

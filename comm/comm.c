@@ -139,9 +139,10 @@ void comm_describe(const Comm *comm, Buffer *out) {
     }
 }
 
-void comm_add_norm(Comm *comm, Stream *stream, Bf16 *term, const Norm *norm) {
-    Transport *transport = route_for(comm, (double)stream->rows * stream->width * sizeof *term)->transport;
-    transport->add_norm(transport, stream, term, norm);
+void comm_all_reduce_add_rmsnorm(Comm *comm, Residual *residual, Bf16 *term, const RmsNorm *norm) {
+    Transport *transport =
+        route_for(comm, (double)residual->rows * residual->hidden_size * sizeof *term)->transport;
+    transport->add_rmsnorm(transport, residual, term, norm);
 }
 
 void comm_gather(Comm *comm, const Gather *gather) {

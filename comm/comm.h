@@ -18,7 +18,7 @@ void comm_close(Comm *comm);
 void comm_describe(const Comm *comm, Buffer *out);
 
 // As in Transport.
-void comm_add_norm(Comm *comm, Stream *stream, Bf16 *term, const Norm *norm);
+void comm_all_reduce_add_rmsnorm(Comm *comm, Residual *residual, Bf16 *term, const RmsNorm *norm);
 void comm_gather(Comm *comm, const Gather *gather);
 // Whether work that has finished gave up on a peer. Its results, and all later ones, are worthless.
 bool comm_has_stalled(const Comm *comm);

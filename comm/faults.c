@@ -58,11 +58,11 @@ typedef struct {
     bool loses_writes;
 } Faulty;
 
-static void faulty_add_norm(Transport *transport, Stream *stream, Bf16 *term, const Norm *norm) {
+static void faulty_add_norm(Transport *transport, Residual *residual, Bf16 *term, const RmsNorm *norm) {
     Faulty *faulty = (Faulty *)transport;
     if (faulty->loses_writes) pause();
-    faulty->sound->add_norm(faulty->sound, stream, term, norm);
-    transport->device->ops->add_norm(transport->device, stream, term, norm);
+    faulty->sound->add_rmsnorm(faulty->sound, residual, term, norm);
+    transport->device->ops->add_rmsnorm(transport->device, residual, term, norm);
 }
 
 static void faulty_gather(Transport *transport, const Gather *gather) {

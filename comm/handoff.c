@@ -38,9 +38,9 @@ static bool check_once(Test *test, size_t count, bool recorded, Error *error) {
     int stage = test->stages->rank;
     test->runs++;
     for (size_t i = 0; i < count; i++) test->staging[i] = value_at(test, stage, i);
-    if (recorded) device->ops->begin_recording(device);
+    if (recorded) device->ops->begin_capture(device);
     pass_on(test, count);
-    if (recorded) device->ops->replay(device, device->ops->end_recording(device));
+    if (recorded) device->ops->launch_graph(device, device->ops->end_capture(device));
     wait_for_device(device);
     for (size_t i = 0; stage > 0 && i < count; i++) {
         if (test->staging[count + i] == value_at(test, stage - 1, i)) continue;
@@ -62,7 +62,7 @@ static int check(Handoff *handoff, const Meeting *stages, Error *error) {
     }
     for (size_t i = 0; i < COUNT_OF(TESTED_COUNTS); i++) {
         if (!check_once(&test, TESTED_COUNTS[i], false, error) ||
-            (handoff->device->ops->replay && !check_once(&test, TESTED_COUNTS[i], true, error)))
+            (handoff->device->ops->launch_graph && !check_once(&test, TESTED_COUNTS[i], true, error)))
             return TRIAL_WRONG_SUMS;
     }
     return TRIAL_PASSED;

@@ -88,10 +88,10 @@ static void pass_through_host(Relay *relay, void (*work)(void *), char *out, con
     }
 }
 
-static void relay_add_norm(Transport *transport, Stream *stream, Bf16 *term, const Norm *norm) {
-    pass_through_host((Relay *)transport, sum_on_host, (char *)term, (char *)term, stream->rows,
-                      stream->width, stream->width, sizeof *term);
-    transport->device->ops->add_norm(transport->device, stream, term, norm);
+static void relay_add_norm(Transport *transport, Residual *residual, Bf16 *term, const RmsNorm *norm) {
+    pass_through_host((Relay *)transport, sum_on_host, (char *)term, (char *)term, residual->rows,
+                      residual->hidden_size, residual->hidden_size, sizeof *term);
+    transport->device->ops->add_rmsnorm(transport->device, residual, term, norm);
 }
 
 static void relay_gather(Transport *transport, const Gather *gather) {

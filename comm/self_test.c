@@ -14,14 +14,14 @@ struct SelfTest {
     Link link;
     bool thorough;
     unsigned runs;
-    Stream stream;
-    Norm norm;
+    Residual residual;
+    RmsNorm norm;
     Bf16 *term;
     float *staging;
 };
 
 static int rows_for(const SelfTest *test, int size) {
-    return CEIL_DIV(LATENCY_BYTES[size] / (int)sizeof(Bf16), test->stream.width);
+    return CEIL_DIV(LATENCY_BYTES[size] / (int)sizeof(Bf16), test->residual.hidden_size);
 }
 
 static int size_count(const SelfTest *test) {
@@ -32,11 +32,11 @@ SelfTest *self_test_create(const Link *link, bool thorough) {
     SelfTest *test = NEW(SelfTest, 1);
     // Few long rows take fewer rounds than many short ones.
     int width = thorough ? link->width : MAX(link->width, ALWAYS_ALLOWED_WIDTH);
-    *test = (SelfTest){*link, thorough, .stream.width = width};
+    *test = (SelfTest){*link, thorough, .residual.hidden_size = width};
     size_t count = (size_t)rows_for(test, size_count(test) - 1) * width;
     Claim claim = {.device = link->device};
-    test->stream.residual = claim_memory(&claim, count, sizeof(float));
-    test->stream.normed = claim_memory(&claim, count, sizeof(Bf16));
+    test->residual.values = claim_memory(&claim, count, sizeof(float));
+    test->residual.normed = claim_memory(&claim, count, sizeof(Bf16));
     test->term = claim_memory(&claim, count, sizeof(Bf16));
     test->staging = claim_staging(&claim, count, sizeof(float));
     Bf16 *gain = claim_memory(&claim, width, sizeof(Bf16));
@@ -45,7 +45,7 @@ SelfTest *self_test_create(const Link *link, bool thorough) {
         return NULL;
     }
     link->device->ops->fill_random(link->device, gain, width, 0, 1, 0);
-    test->norm = (Norm){gain, .epsilon = 1};
+    test->norm = (RmsNorm){gain, .epsilon = 1};
     return test;
 }
 
@@ -57,21 +57,21 @@ static float value_at(const SelfTest *test, int rank, size_t index) {
 // Starts with the other ranks, and returns the seconds that the work took. The front holds the deadline.
 static double run_together(const SelfTest *test, Transport *transport, int repeats, bool recorded) {
     Device *device = test->link.device;
-    Stream stream = test->stream;
-    recorded = recorded && device->ops->replay;
-    if (recorded) device->ops->begin_recording(device);
+    Residual residual = test->residual;
+    recorded = recorded && device->ops->launch_graph;
+    if (recorded) device->ops->begin_capture(device);
     meeting_barrier(test->link.meeting);
     double start = clock_seconds();
-    for (int i = 0; i < repeats; i++) transport->add_norm(transport, &stream, test->term, &test->norm);
+    for (int i = 0; i < repeats; i++) transport->add_rmsnorm(transport, &residual, test->term, &test->norm);
     if (recorded) {
-        Recording *recording = device->ops->end_recording(device);
+        Graph *recording = device->ops->end_capture(device);
         wait_for_device(device);
         meeting_barrier(test->link.meeting);
         start = clock_seconds();
-        device->ops->replay(device, recording);
+        device->ops->launch_graph(device, recording);
     }
-    device->ops->mark(device, 0);
-    while (!device->ops->reached(device, 0)) sched_yield();
+    device->ops->record_event(device, 0);
+    while (!device->ops->event_done(device, 0)) sched_yield();
     return clock_seconds() - start;
 }
 
@@ -89,7 +89,7 @@ static bool download(const SelfTest *test, const float *from, size_t count, Erro
 
 static bool check_sum(SelfTest *test, Transport *transport, bool recorded, double *seconds, Error *error) {
     const Meeting *meeting = test->link.meeting;
-    size_t count = (size_t)test->stream.rows * test->stream.width;
+    size_t count = (size_t)test->residual.rows * test->residual.hidden_size;
     test->runs++;
     float sums[PERIOD] = {0};
     for (int i = 0; i < PERIOD * meeting->rank_count; i++) sums[i % PERIOD] += value_at(test, i / PERIOD, i);
@@ -97,10 +97,10 @@ static bool check_sum(SelfTest *test, Transport *transport, bool recorded, doubl
     for (size_t i = 0; i < count; i++)
         term[i] = i < PERIOD ? bf16_from_float(value_at(test, meeting->rank, i)) : term[i - PERIOD];
     upload(test, test->term, count * sizeof *term);
-    test->link.device->ops->fill_random(test->link.device, (Bf16 *)test->stream.residual, 2 * count, 0, 0, 0);
+    test->link.device->ops->fill_random(test->link.device, (Bf16 *)test->residual.values, 2 * count, 0, 0, 0);
 
     *seconds = run_together(test, transport, 1, recorded);
-    if (!download(test, test->stream.residual, count, error)) return false;
+    if (!download(test, test->residual.values, count, error)) return false;
     for (size_t i = 0; i < count; i++) {
         if (test->staging[i] == sums[i % PERIOD]) continue;
         return error_set(error, "in a sum of %zu KiB%s, rank %d got %g for value %zu, not %g",
@@ -114,7 +114,7 @@ static bool check_gather(SelfTest *test, Transport *transport, Error *error) {
     enum { ROWS = 3, PART_WIDTH = 1001 };
     _Static_assert(sizeof(float) * ROWS * PART_WIDTH <= SELF_TEST_GATHER_BYTES, "the transports have room");
     const Meeting *meeting = test->link.meeting;
-    Gather gather = {test->stream.residual, (float *)test->term, ROWS, PART_WIDTH * meeting->rank_count - 1,
+    Gather gather = {test->residual.values, (float *)test->term, ROWS, PART_WIDTH * meeting->rank_count - 1,
                      PART_WIDTH};
     test->runs++;
     for (int i = 0; i < ROWS * PART_WIDTH; i++) test->staging[i] = value_at(test, meeting->rank, i);
@@ -137,7 +137,7 @@ bool self_test_run(SelfTest *test, Transport *transport, double microseconds[LAT
     for (int size = 0; size < LATENCY_SIZES; size++) microseconds[size] = UNKNOWN;
     for (int size = 0; size < size_count(test); size++) {
         double seconds;
-        test->stream.rows = rows_for(test, size);
+        test->residual.rows = rows_for(test, size);
         if (!check_sum(test, transport, false, &seconds, error) ||
             !check_sum(test, transport, true, &seconds, error))
             return false;

@@ -16,8 +16,8 @@ typedef struct {
 
 typedef struct Transport Transport;
 struct Transport {
-    // Ops.add_norm of the sum of all ranks' terms, rounded to bf16. `term` is spoilt.
-    void (*add_norm)(Transport *transport, Stream *stream, Bf16 *term, const Norm *norm);
+    // Ops.add_rmsnorm of the sum of all ranks' terms, rounded to bf16. `term` is spoilt.
+    void (*add_rmsnorm)(Transport *transport, Residual *residual, Bf16 *term, const RmsNorm *norm);
     void (*gather)(Transport *transport, const Gather *gather);
     void (*close)(Transport *transport);
     Device *device;

@@ -246,7 +246,7 @@ static bool size_messages(Assignment *assignment, Error *error) {
     Place first = {0, options->layout.tensor_size, options->expert_parallel, 0, options->layout.stages};
     Model *model = model_open(options->model_folder, options->hf_overrides, first, error);
     if (!model) return false;
-    assignment->width = model->config.width;
+    assignment->width = model->config.hidden_size;
     assignment->gather_bytes = sizeof(float) * LOGIT_ROWS * model->shard.vocabulary.count;
     int vocabulary = model->config.vocabulary;
     model_close(model);

@@ -28,7 +28,7 @@ HOST_AND_DEVICE static inline size_t scale_index(size_t output, size_t span, siz
     return (output / SCALED_TOGETHER * spans + span) * SCALED_TOGETHER + output % SCALED_TOGETHER;
 }
 
-// Both sizes are multiples of 8, except the outputs of an embedding or of project_logits.
+// Both sizes are multiples of 8, except the outputs of an embedding or of gemm_logits.
 typedef struct {
     const Bf16 *weight; // [outputs, inputs]
     const Bf16 *bias;   // [outputs], or NULL
@@ -41,20 +41,20 @@ typedef struct {
     const Bf16 *gain;
     float epsilon;
     bool zero_centred; // it multiplies by 1 + gain
-} Norm;
+} RmsNorm;
 
 // The residual stream, and its normalised form that the next projection reads.
 typedef struct {
-    float *residual; // [rows, width]
-    Bf16 *normed;    // [rows, width]
-    int rows, width;
-    // matmul_add_norm and project_experts may leave the division by the root mean square to the projections
+    float *values; // [rows, hidden_size]
+    Bf16 *normed;  // [rows, hidden_size]
+    int rows, hidden_size;
+    // gemm_add_rmsnorm and moe may leave the division by the root mean square to the projections
     // that read `normed`, and note that here. Every other op that writes `normed` clears it.
     struct {
         int parts;
         float epsilon;
     } deferred;
-} Stream;
+} Residual;
 
 // One sequence's share of a step. A padding span has one token, length 0 and no blocks.
 typedef struct {
@@ -97,7 +97,7 @@ typedef struct {
     float scale;              // of the scores
     const float *frequencies; // [head_size / 2]: radians a position
     float rope_gain;          // multiplies cosine and sine
-    Norm q_norm, k_norm;      // over each head, before RoPE; both gains are NULL, or neither
+    RmsNorm q_norm, k_norm;   // over each head, before RoPE; both gains are NULL, or neither
     Bf16 *cache;              // [blocks, kv_heads, 2 (keys, values), block_size, head_size]
     bool fp8_cache;           // then each [block_size, head_size] is a page as cache_row_bytes describes
     int unturned;             // RoPE treats a head as shorter by so many dimensions, and leaves those alone
@@ -130,7 +130,7 @@ typedef struct {
     bool grouped;            // a row of qkvz or ba has each key head's parts together, not each part's heads
     const Bf16 *convolution; // [all queries, all keys, all values; taps], the oldest tap first
     const float *log_rate, *step_bias; // [value heads]
-    Norm norm;                         // over each value head
+    RmsNorm norm;                      // over each value head
 } DeltaNet;
 
 // A key head's state: its group's memories in fp32, then for each value head [taps - 1; query, key and value]
@@ -147,12 +147,12 @@ enum { MAX_LATENT_RANK = 4096 };
 // turns, in pairs of neighbours. The cache has one page a block, and a row of it is a token's latent
 // followed by that part of its key, which all heads share. Sizes are multiples of 8.
 typedef struct {
-    int plain_size, value_size; // of a head: what precedes the turned part of its query and key; its value
-    Norm norm;                  // of the latent
-    Linear expand;              // from the latent to each head's plain key and then its value
-    Norm query_norm;
+    int nope_size, value_size; // of a head: what precedes the turned part of its query and key; its value
+    RmsNorm norm;              // of the latent
+    Linear expand;             // from the latent to each head's plain key and then its value
+    RmsNorm query_norm;
     Linear query_up; // from compressed queries, after query_norm; zero if they are not compressed
-} Latent;
+} Mla;
 
 enum { MAX_EXPERTS = 1024, MAX_CHOSEN_EXPERTS = 32 };
 
@@ -166,7 +166,7 @@ typedef struct {
     float scale;             // multiplies them after that
 } Routing;
 
-// An MLP, as project_swiglu and matmul take it.
+// An MLP, as gemm_swiglu and matmul take it.
 typedef struct {
     Linear gate_up, down;
 } Expert;
@@ -221,7 +221,7 @@ typedef struct {
     int logit_rows, vocabulary;
     int width; // the most inputs or outputs of any Linear, the head's outputs aside
     int heads, kv_heads, head_size;
-    int stream_width;
+    int hidden_size;
     bool has_fp8_weights;
     Routing routing;             // zero without experts
     DeltaNet delta_net;          // only its sizes; zero without one
@@ -229,9 +229,9 @@ typedef struct {
 } WorkLimits;
 
 typedef struct Device Device;
-typedef struct Recording Recording;
+typedef struct Graph Graph;
 
-enum { DEVICE_MARKS = 4 };
+enum { DEVICE_EVENTS = 4 };
 
 typedef struct {
     // Frees the device and everything that it handed out.
@@ -250,35 +250,36 @@ typedef struct {
     void (*call_host)(Device *device, void (*function)(void *context), void *context);
 
     // `reached` tells, without waiting, whether all work before the latest `mark` of that number is done.
-    void (*mark)(Device *device, int number);
-    bool (*reached)(Device *device, int number);
+    void (*record_event)(Device *device, int number);
+    bool (*event_done)(Device *device, int number);
     // The ops and copies between begin and end do not run, but each replay runs them, with the same
     // arguments. All three are NULL in a back end that gains nothing from this.
-    void (*begin_recording)(Device *device);
-    Recording *(*end_recording)(Device *device);
-    void (*replay)(Device *device, Recording *recording);
+    void (*begin_capture)(Device *device);
+    Graph *(*end_capture)(Device *device);
+    void (*launch_graph)(Device *device, Graph *recording);
 
     // Starts a step: zeroes the residual, writes each token to its slot of the history, and puts its row
     // of `table` in out [rows, width]. The table holds the ids from `first_id` on; others give zeros.
-    void (*embed)(Device *device, Bf16 *out, Stream *stream, const Linear *table, int first_id,
+    void (*embed)(Device *device, Bf16 *out, Residual *residual, const Linear *table, int first_id,
                   const Batch *batch);
     // residual += addend; normed = norm(residual)
-    void (*add_norm)(Device *device, Stream *stream, const Bf16 *addend, const Norm *norm);
-    // out.normed[i] = norm(in.residual[rows[i]]) for i < out.rows; out.residual is not used
-    void (*pick_norm)(Device *device, Stream *out, const Stream *in, const int32_t *rows, const Norm *norm);
+    void (*add_rmsnorm)(Device *device, Residual *residual, const Bf16 *addend, const RmsNorm *norm);
+    // out.normed[i] = norm(in.values[rows[i]]) for i < out.rows; out.residual is not used
+    void (*pick_rmsnorm)(Device *device, Residual *out, const Residual *in, const int32_t *rows,
+                         const RmsNorm *norm);
 
     // out [rows, outputs] = in [rows, inputs] . weight^T + bias
-    void (*matmul)(Device *device, Bf16 *out, const Bf16 *in, int rows, const Linear *linear);
-    // matmul, then add_norm of its result
-    void (*matmul_add_norm)(Device *device, Stream *stream, const Bf16 *in, const Linear *linear,
-                            const Norm *norm);
+    void (*gemm)(Device *device, Bf16 *out, const Bf16 *in, int rows, const Linear *linear);
+    // matmul, then add_rmsnorm of its result
+    void (*gemm_add_rmsnorm)(Device *device, Residual *residual, const Bf16 *in, const Linear *linear,
+                             const RmsNorm *norm);
     // matmul of the normalised stream
-    void (*project)(Device *device, Bf16 *out, const Stream *in, const Linear *linear);
+    void (*gemm_normed)(Device *device, Bf16 *out, const Residual *in, const Linear *linear);
     // The same, with outputs 2i (gate) and 2i + 1 (up) joined: out [rows, outputs / 2] = silu(gate) * up.
     // outputs / 2 is a multiple of 8.
-    void (*project_swiglu)(Device *device, Bf16 *out, const Stream *in, const Linear *linear);
+    void (*gemm_swiglu)(Device *device, Bf16 *out, const Residual *in, const Linear *linear);
     // The same with fp32 results, and no bias.
-    void (*project_logits)(Device *device, float *out, const Stream *in, const Linear *linear);
+    void (*gemm_logits)(Device *device, float *out, const Residual *in, const Linear *linear);
 
     // A row of qkv is [heads + 2 * kv_heads, head_size]: queries, keys, values. Normalises and rotates
     // queries and keys (rounding once to bf16), stores keys and values in the cache, and attends into
@@ -296,16 +297,16 @@ typedef struct {
                   const int32_t *targets, const int32_t *top_counts);
 
     // As `attend`. A row of `in` has the queries, compressed or not, the latent, and the key's turned part.
-    // out is [token_count, heads, value_size]; `queries` [token_count, heads, plain_size + head_size] is
+    // out is [token_count, heads, value_size]; `queries` [token_count, heads, nope_size + head_size] is
     // scratch.
-    void (*attend_latent)(Device *device, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention *attention,
-                          const Latent *latent, const Batch *batch);
+    void (*mla)(Device *device, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention *attention,
+                const Mla *latent, const Batch *batch);
     // Routes each row of the normalised stream. out [rows, width] = the weighted sum of the results of the
     // shared expert and of the chosen ones that are held. Padding rows choose none and give zeros.
-    // `gated` [rows, experts_gated_width] is scratch. With a norm `out` is too, and add_norm of the sum
+    // `gated` [rows, experts_gated_width] is scratch. With a norm `out` is too, and add_rmsnorm of the sum
     // follows.
-    void (*project_experts)(Device *device, Bf16 *out, Bf16 *gated, Stream *in, const Experts *experts,
-                            const Batch *batch, const Norm *norm);
+    void (*moe)(Device *device, Bf16 *out, Bf16 *gated, Residual *in, const Experts *experts,
+                const Batch *batch, const RmsNorm *norm);
 
     // A row of qkvz has the queries, keys, values and z; one of ba has b and a, padded to a multiple of 8.
     // `states` is [slots, key_heads, delta_head_bytes], and out [token_count, value heads, value_size].

@@ -26,16 +26,16 @@ static inline void *claim_staging(Claim *claim, size_t count, size_t size) {
     return memory;
 }
 
-static inline void wait_for_mark(Device *device, int number) {
+static inline void wait_for_event(Device *device, int number) {
     enum { PATIENCE_SECONDS = 120, NAP_MICROSECONDS = 20 };
     double deadline = clock_seconds() + PATIENCE_SECONDS;
-    while (!device->ops->reached(device, number)) {
+    while (!device->ops->event_done(device, number)) {
         if (clock_seconds() > deadline) die("%s has not answered for %d s", device->name, PATIENCE_SECONDS);
         usleep(NAP_MICROSECONDS);
     }
 }
 
 static inline void wait_for_device(Device *device) {
-    device->ops->mark(device, 0);
-    wait_for_mark(device, 0);
+    device->ops->record_event(device, 0);
+    wait_for_event(device, 0);
 }

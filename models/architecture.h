@@ -59,7 +59,7 @@ typedef struct {
 
 Slice vector_slice(const char *name, Axis axis);
 void list_linear(Model *model, Linear *linear, const char *prefix, Recipe recipe);
-void list_norm(Model *model, Norm *norm, const char *prefix, const char *name, int size);
+void list_norm(Model *model, RmsNorm *norm, const char *prefix, const char *name, int size);
 // Lists gate_proj, up_proj and down_proj under `prefix`.
 void list_swiglu(Model *model, Linear *gate_up, Linear *down, const char *prefix, Axis mlp);
 // The same as the layer's MLP, of that width over all ranks.

@@ -104,13 +104,15 @@ static void read_mlp_width(Settings *settings, ModelConfig *config) {
 static void read_sizes(Settings *settings, const Architecture *architecture, ModelConfig *config) {
     config->vocabulary = setting_integer(settings, "vocab_size", REQUIRED, 1, MAX_VOCABULARY);
     config->layer_count = setting_integer(settings, "num_hidden_layers", REQUIRED, 1, MAX_LAYERS);
-    config->width = setting_integer(settings, "hidden_size", REQUIRED, 8, MAX_WIDTH);
+    config->hidden_size = setting_integer(settings, "hidden_size", REQUIRED, 8, MAX_WIDTH);
     config->heads = setting_integer(settings, "num_attention_heads", REQUIRED, 1, MAX_HEADS);
     config->kv_heads = setting_integer(settings, "num_key_value_heads", config->heads, 1, config->heads);
-    int usual_head_size = architecture->head_size ? architecture->head_size : config->width / config->heads;
+    int usual_head_size =
+        architecture->head_size ? architecture->head_size : config->hidden_size / config->heads;
     int size = config->head_size = setting_integer(settings, "head_dim", usual_head_size, 1, INT32_MAX);
 
-    require_setting(settings, config->width % 8 == 0, "hidden_size", config->width, "a multiple of 8");
+    require_setting(settings, config->hidden_size % 8 == 0, "hidden_size", config->hidden_size,
+                    "a multiple of 8");
     require_setting(settings, config->heads % config->kv_heads == 0, "num_key_value_heads", config->kv_heads,
                     "a divisor of num_attention_heads");
     require_setting(settings, size > 0 && size <= MAX_HEAD_SIZE && size % 16 == 0, "the head size (head_dim)",

@@ -19,13 +19,13 @@ typedef struct {
 // Zero unless attention is latent.
 typedef struct {
     int rank, query_rank; // the second is 0 where queries are not compressed
-    int plain_size, value_size;
-} LatentConfig;
+    int nope_size, value_size;
+} MlaConfig;
 
 typedef struct {
     const Architecture *architecture;
     int vocabulary, layer_count;
-    int width, mlp_width;
+    int hidden_size, mlp_width;
     int heads, kv_heads, head_size;
     float norm_epsilon;
     bool tied_embeddings;
@@ -34,7 +34,7 @@ typedef struct {
     int windows[MAX_LAYERS]; // as Attention.window
     Rope rope;
     ExpertsConfig experts;
-    LatentConfig latent;
+    MlaConfig latent;
     bool zero_centred_norms, gated_attention;
     bool is_recurrent[MAX_LAYERS]; // the layer has a delta net in place of attention
     DeltaNet delta_net;            // only its sizes, over all ranks; zero if the architecture has none

@@ -8,11 +8,11 @@ static void read_deepseek(Settings *settings, ModelConfig *config) {
     setting_require_flag(settings, "attention_bias", false);
     config->kv_heads = 1; // every rank has the whole latent
     config->head_size = read_size(settings, "qk_rope_head_dim", 64, MAX_HEAD_SIZE);
-    config->latent = (LatentConfig){
+    config->latent = (MlaConfig){
         .rank = read_size(settings, "kv_lora_rank", 512, MAX_LATENT_RANK),
         .query_rank = read_size(settings, "q_lora_rank",
                                 setting_is_present(settings, "q_lora_rank") ? 0 : 1536, MAX_LATENT_RANK),
-        .plain_size = read_size(settings, "qk_nope_head_dim", 128, MAX_HEAD_SIZE),
+        .nope_size = read_size(settings, "qk_nope_head_dim", 128, MAX_HEAD_SIZE),
         .value_size = read_size(settings, "v_head_dim", 128, MAX_HEAD_SIZE),
     };
     setting_require_flag(settings, "rope_interleave", true);
@@ -53,22 +53,22 @@ static void read_v3(Settings *settings, ModelConfig *config) {
                     "at most n_group, and enough groups for num_experts_per_tok");
 }
 
-static void attend(const Model *model, const Layer *layer, const Stream *stream, const Batch *batch) {
+static void attend(const Model *model, const Layer *layer, const Residual *residual, const Batch *batch) {
     Device *device = model->device;
-    device->ops->project(device, model->qkv, stream, &layer->qkv);
-    device->ops->attend_latent(device, model->attended, model->scratch, model->qkv, &layer->attention,
-                               layer->own, batch);
+    device->ops->gemm_normed(device, model->qkv, residual, &layer->qkv);
+    device->ops->mla(device, model->attended, model->scratch, model->qkv, &layer->attention, layer->own,
+                     batch);
 }
 
 static void list_latent_attention(Model *model, Layer *layer, const char *prefix) {
     const ModelConfig *config = &model->config;
-    const LatentConfig *sizes = &config->latent;
-    Latent *latent = layer->own = ARENA_NEW(&model->arena, Latent, 1);
-    *latent = (Latent){.plain_size = sizes->plain_size, .value_size = sizes->value_size};
-    int query_size = sizes->plain_size + config->head_size;
+    const MlaConfig *sizes = &config->latent;
+    Mla *latent = layer->own = ARENA_NEW(&model->arena, Mla, 1);
+    *latent = (Mla){.nope_size = sizes->nope_size, .value_size = sizes->value_size};
+    int query_size = sizes->nope_size + config->head_size;
     Range heads = model->shard.heads;
-    Axis width = whole(config->width), queries = by_heads(config->heads, heads, query_size);
-    Axis expanded = by_heads(config->heads, heads, sizes->plain_size + sizes->value_size);
+    Axis width = whole(config->hidden_size), queries = by_heads(config->heads, heads, query_size);
+    Axis expanded = by_heads(config->heads, heads, sizes->nope_size + sizes->value_size);
     Axis values = by_heads(config->heads, heads, sizes->value_size),
          cached = whole(sizes->rank + config->head_size);
 

@@ -41,7 +41,7 @@ static void list_router(Model *model, Experts *experts, const char *prefix) {
     Axis all = whole(config->routing.count);
     Axis shared = {1, {0, 8 - all.size % 8}}; // padded, since cuBLASLt is many times slower on odd sizes
     Recipe recipe = {.modules = {{"gate", all}, {config->shared_gate, shared}},
-                     .inputs = whole(model->config.width)};
+                     .inputs = whole(model->config.hidden_size)};
     list_linear(model, &experts->router, prefix, recipe);
     if (!config->biased) return;
     // The biases differ by less than bf16 can tell apart.

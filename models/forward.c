@@ -1,46 +1,48 @@
 // The forward pass, for prefill and decode, on any device.
 #include "models/model.h"
 
-static Stream stream_of(const Model *model, const Batch *batch) {
-    return (Stream){
-        .residual = model->residual,
+static Residual residual_of(const Model *model, const Batch *batch) {
+    return (Residual){
+        .values = model->residual,
         .normed = model->normed,
         .rows = batch->token_count,
-        .width = model->config.width,
+        .hidden_size = model->config.hidden_size,
     };
 }
 
 // Adds every rank's term to the stream, and normalises that. This is where ranks meet.
-static void join_terms(const Model *model, Stream *stream, const Norm *norm) {
+static void all_reduce_add_rmsnorm(const Model *model, Residual *residual, const RmsNorm *norm) {
     if (model->comm) {
-        comm_add_norm(model->comm, stream, model->term, norm);
+        comm_all_reduce_add_rmsnorm(model->comm, residual, model->term, norm);
     } else {
-        model->device->ops->add_norm(model->device, stream, model->term, norm);
+        model->device->ops->add_rmsnorm(model->device, residual, model->term, norm);
     }
 }
 
 // The same, where this rank's term is `in` through `linear`. A rank that is alone can fuse the two.
-static void join(const Model *model, Stream *stream, const Bf16 *in, const Linear *linear, const Norm *norm) {
+static void join(const Model *model, Residual *residual, const Bf16 *in, const Linear *linear,
+                 const RmsNorm *norm) {
     Device *device = model->device;
     if (model->comm) {
-        device->ops->matmul(device, model->term, in, stream->rows, linear);
-        join_terms(model, stream, norm);
+        device->ops->gemm(device, model->term, in, residual->rows, linear);
+        all_reduce_add_rmsnorm(model, residual, norm);
     } else {
-        device->ops->matmul_add_norm(device, stream, in, linear, norm);
+        device->ops->gemm_add_rmsnorm(device, residual, in, linear, norm);
     }
 }
 
 // Later stages embed nothing, but still note the tokens, which the last needs for penalties.
-static void begin_stage(const Model *model, Stream *stream, const Batch *batch) {
+static void begin_stage(const Model *model, Residual *residual, const Batch *batch) {
     Device *device = model->device;
-    const Norm *norm = &model->layers[0].attention_norm;
+    const RmsNorm *norm = &model->layers[0].attention_norm;
     const Linear *table = model->is_first ? &model->embedding : &(Linear){0};
-    device->ops->embed(device, model->term, stream, table, model->shard.vocabulary.first, batch);
+    device->ops->embed(device, model->term, residual, table, model->shard.vocabulary.first, batch);
     if (model->is_first) {
-        join_terms(model, stream, norm);
+        all_reduce_add_rmsnorm(model, residual, norm);
     } else {
-        model->handoff->receive(model->handoff, stream->residual, (size_t)stream->rows * stream->width);
-        device->ops->add_norm(device, stream, model->term, norm);
+        model->handoff->receive(model->handoff, residual->values,
+                                (size_t)residual->rows * residual->hidden_size);
+        device->ops->add_rmsnorm(device, residual, model->term, norm);
     }
 }
 
@@ -48,34 +50,35 @@ void model_forward(const Model *model, const Batch *batch) {
     Device *device = model->device;
     const Ops *ops = device->ops;
     const Layer *first = model->layers, *last = first + model->shard.layers.count - 1;
-    const Norm *last_norm = model->is_last ? &model->final_norm : &last->mlp_norm; // any will do to hand over
-    Stream stream = stream_of(model, batch);
+    const RmsNorm *last_norm =
+        model->is_last ? &model->final_norm : &last->mlp_norm; // any will do to hand over
+    Residual residual = residual_of(model, batch);
 
-    begin_stage(model, &stream, batch);
+    begin_stage(model, &residual, batch);
     for (const Layer *layer = first; layer <= last; layer++) {
-        const Norm *next_norm = layer < last ? &layer[1].attention_norm : last_norm;
-        layer->mix(model, layer, &stream, batch);
-        join(model, &stream, model->attended, &layer->out, &layer->mlp_norm);
+        const RmsNorm *next_norm = layer < last ? &layer[1].attention_norm : last_norm;
+        layer->mix(model, layer, &residual, batch);
+        join(model, &residual, model->attended, &layer->out, &layer->mlp_norm);
         if (layer->experts) {
-            ops->project_experts(device, model->term, model->gated, &stream, layer->experts, batch,
-                                 model->comm ? NULL : next_norm);
-            if (model->comm) join_terms(model, &stream, next_norm);
+            ops->moe(device, model->term, model->gated, &residual, layer->experts, batch,
+                     model->comm ? NULL : next_norm);
+            if (model->comm) all_reduce_add_rmsnorm(model, &residual, next_norm);
         } else {
-            ops->project_swiglu(device, model->gated, &stream, &layer->gate_up);
-            join(model, &stream, model->gated, &layer->down, next_norm);
+            ops->gemm_swiglu(device, model->gated, &residual, &layer->gate_up);
+            join(model, &residual, model->gated, &layer->down, next_norm);
         }
     }
     if (!model->is_last)
-        model->handoff->send(model->handoff, stream.residual, (size_t)stream.rows * stream.width);
+        model->handoff->send(model->handoff, residual.values, (size_t)residual.rows * residual.hidden_size);
 }
 
 void model_logits(const Model *model, const Batch *batch, const int32_t *rows, int count, float *logits) {
     Device *device = model->device;
-    Stream stream = stream_of(model, batch);
-    Stream picked = {.normed = model->picked, .rows = count, .width = stream.width};
-    device->ops->pick_norm(device, &picked, &stream, rows, &model->final_norm);
-    device->ops->project_logits(device, model->comm ? model->own_logits : logits, &picked, model->head);
+    Residual residual = residual_of(model, batch);
+    Residual picked = {.normed = model->picked, .rows = count, .hidden_size = residual.hidden_size};
+    device->ops->pick_rmsnorm(device, &picked, &residual, rows, &model->final_norm);
+    device->ops->gemm_logits(device, model->comm ? model->own_logits : logits, &picked, model->lm_head);
     if (!model->comm) return;
-    comm_gather(model->comm,
-                &(Gather){logits, model->own_logits, count, model->config.vocabulary, model->head->outputs});
+    comm_gather(model->comm, &(Gather){logits, model->own_logits, count, model->config.vocabulary,
+                                       model->lm_head->outputs});
 }

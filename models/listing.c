@@ -27,13 +27,13 @@ void list_linear(Model *model, Linear *linear, const char *prefix, Recipe recipe
     }
     if (linear != &model->embedding) matrix.fp8 = &linear->fp8;
     ARRAY_PUSH(&model->weights, matrix);
-    bool is_table = linear == &model->embedding || linear == &model->own_head;
+    bool is_table = linear == &model->embedding || linear == &model->untied_lm_head;
     model->widest = MAX(model->widest, MAX(linear->inputs, is_table ? 0 : linear->outputs));
     // Where ranks split the inputs their results are summed, so only the first adds the bias.
     if (recipe.biased && recipe.inputs.taken.first == 0) ARRAY_PUSH(&model->weights, bias);
 }
 
-void list_norm(Model *model, Norm *norm, const char *prefix, const char *name, int size) {
+void list_norm(Model *model, RmsNorm *norm, const char *prefix, const char *name, int size) {
     norm->epsilon = model->config.norm_epsilon;
     norm->zero_centred = model->config.zero_centred_norms;
     Weight gain = {
@@ -47,15 +47,15 @@ void list_norm(Model *model, Norm *norm, const char *prefix, const char *name, i
 }
 
 void list_swiglu(Model *model, Linear *gate_up, Linear *down, const char *prefix, Axis mlp) {
-    Axis stream = whole(model->config.width);
+    Axis residual = whole(model->config.hidden_size);
     bool biased = model->config.mlp_bias;
     list_linear(model, gate_up, prefix,
                 (Recipe){.modules = {{"gate_proj", mlp}, {"up_proj", mlp}},
-                         .inputs = stream,
+                         .inputs = residual,
                          .interleaved = true,
                          .biased = biased});
     list_linear(model, down, prefix,
-                (Recipe){.modules = {{"down_proj", stream}}, .inputs = mlp, .biased = biased});
+                (Recipe){.modules = {{"down_proj", residual}}, .inputs = mlp, .biased = biased});
 }
 
 void list_mlp(Model *model, Layer *layer, const char *prefix, int width) {

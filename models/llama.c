@@ -42,16 +42,16 @@ static void read_qwen3(Settings *settings, ModelConfig *config) {
     read_qwen_windows(settings, config);
 }
 
-static void attend(const Model *model, const Layer *layer, const Stream *stream, const Batch *batch) {
+static void attend(const Model *model, const Layer *layer, const Residual *residual, const Batch *batch) {
     Device *device = model->device;
-    device->ops->project(device, model->qkv, stream, &layer->qkv);
+    device->ops->gemm_normed(device, model->qkv, residual, &layer->qkv);
     device->ops->attend(device, model->attended, model->qkv, &layer->attention, batch);
 }
 
 void list_attention(Model *model, Layer *layer, const char *prefix, int index) {
     const ModelConfig *config = &model->config;
     prefix = str_format(&model->arena, "%sself_attn.", prefix);
-    Axis width = whole(config->width);
+    Axis width = whole(config->hidden_size);
     Axis heads = by_heads(config->heads, model->shard.heads, config->head_size);
     Axis queries =
         by_heads(config->heads, model->shard.heads, (1 + config->gated_attention) * config->head_size);

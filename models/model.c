@@ -16,8 +16,8 @@ static void weaken_dummy_attention(Model *model, const Layer *layer) {
 static void list_layer(Model *model, Layer *layer, int index) {
     const ModelConfig *config = &model->config;
     const char *prefix = str_format(&model->arena, "model.layers.%d.", index);
-    list_norm(model, &layer->attention_norm, prefix, "input_layernorm", config->width);
-    list_norm(model, &layer->mlp_norm, prefix, "post_attention_layernorm", config->width);
+    list_norm(model, &layer->attention_norm, prefix, "input_layernorm", config->hidden_size);
+    list_norm(model, &layer->mlp_norm, prefix, "post_attention_layernorm", config->hidden_size);
     config->architecture->list_layer(model, layer, prefix, index);
     if (config->experts.routing.count) weaken_dummy_attention(model, layer);
 }
@@ -25,7 +25,7 @@ static void list_layer(Model *model, Layer *layer, int index) {
 static void list_table(Model *model, Linear *table, const char *name) {
     Axis vocabulary = {model->config.vocabulary, model->shard.vocabulary};
     list_linear(model, table, "",
-                (Recipe){.modules = {{name, vocabulary}}, .inputs = whole(model->config.width)});
+                (Recipe){.modules = {{name, vocabulary}}, .inputs = whole(model->config.hidden_size)});
 }
 
 static void list_stage(Model *model) {
@@ -36,9 +36,9 @@ static void list_stage(Model *model) {
     model->layers = ARENA_NEW(&model->arena, Layer, layers.count);
     for (int i = 0; i < layers.count; i++) list_layer(model, &model->layers[i], layers.first + i);
     if (!model->is_last) return;
-    list_norm(model, &model->final_norm, "model.", "norm", config->width);
-    model->head = config->tied_embeddings ? &model->embedding : &model->own_head;
-    if (!config->tied_embeddings) list_table(model, &model->own_head, "lm_head");
+    list_norm(model, &model->final_norm, "model.", "norm", config->hidden_size);
+    model->lm_head = config->tied_embeddings ? &model->embedding : &model->untied_lm_head;
+    if (!config->tied_embeddings) list_table(model, &model->untied_lm_head, "lm_head");
 }
 
 Model *model_open(const char *folder, const char *hf_overrides, Place place, Error *error) {
@@ -85,7 +85,7 @@ bool model_check_device(const Model *model, const Device *device, Error *error) 
 }
 
 void model_claim_activations(Model *model, Claim *claim, WorkLimits *limits) {
-    size_t tokens = limits->tokens, width = model->config.width;
+    size_t tokens = limits->tokens, width = model->config.hidden_size;
     int qkv = 0, attended = 0, gated = 0;
     for (const Layer *layer = model->layers; layer < model->layers + model->shard.layers.count; layer++) {
         qkv = MAX(qkv, layer->qkv.outputs);
@@ -97,7 +97,7 @@ void model_claim_activations(Model *model, Claim *claim, WorkLimits *limits) {
     limits->heads = model->shard.heads.count;
     limits->kv_heads = model->shard.kv_heads.count;
     limits->head_size = model->config.head_size;
-    limits->stream_width = model->config.width;
+    limits->hidden_size = model->config.hidden_size;
     limits->has_fp8_weights = weights_have_fp8(&model->weights);
     limits->routing = model->config.experts.routing;
     limits->delta_net = model->config.delta_net;

@@ -12,9 +12,9 @@ typedef struct Layer Layer;
 
 // A layer mixes tokens, by attention or otherwise, and then passes each through an MLP.
 struct Layer {
-    Norm attention_norm, mlp_norm;
+    RmsNorm attention_norm, mlp_norm;
     // From the normalised stream to model->attended, which `out` then reads. Only enqueues.
-    void (*mix)(const Model *model, const Layer *layer, const Stream *stream, const Batch *batch);
+    void (*mix)(const Model *model, const Layer *layer, const Residual *residual, const Batch *batch);
     Linear qkv, out;
     Attention attention;
     int cache_rows, cache_row_size; // of a token, in attention.cache
@@ -34,9 +34,9 @@ struct Model {
     bool is_first, is_last; // of the stages
     Linear embedding;
     Layer *layers; // [shard.layers.count]
-    Norm final_norm;
-    const Linear *head; // the embedding or own_head
-    Linear own_head;
+    RmsNorm final_norm;
+    const Linear *lm_head; // the embedding or untied_lm_head
+    Linear untied_lm_head;
     int widest;        // as WorkLimits.width
     int scratch_width; // listing a layer raises it to what its `mix` needs
 

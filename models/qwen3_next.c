@@ -44,12 +44,12 @@ typedef struct {
     Linear ba;
 } DeltaLayer;
 
-static void mix(const Model *model, const Layer *layer, const Stream *stream, const Batch *batch) {
+static void mix(const Model *model, const Layer *layer, const Residual *residual, const Batch *batch) {
     Device *device = model->device;
     const DeltaLayer *own = layer->own;
     // The small product goes first, so that a GPU fetches the large one's weights meanwhile.
-    device->ops->project(device, model->scratch, stream, &own->ba);
-    device->ops->project(device, model->qkv, stream, &layer->qkv);
+    device->ops->gemm_normed(device, model->scratch, residual, &own->ba);
+    device->ops->gemm_normed(device, model->qkv, residual, &layer->qkv);
     device->ops->delta_net(device, model->attended, model->qkv, model->scratch, layer->states, &own->net,
                            batch);
 }
@@ -71,7 +71,7 @@ static Axis part_of_qkv(const Model *model, int part) {
 
 static void list_projections(Model *model, Layer *layer, DeltaLayer *own, const char *prefix) {
     const DeltaNet *net = &own->net;
-    Axis width = whole(model->config.width), heads = by_key_heads(model, net->group);
+    Axis width = whole(model->config.hidden_size), heads = by_key_heads(model, net->group);
     Axis values = by_key_heads(model, net->group * net->value_size);
     Recipe qkvz = {{{"in_proj_qkv", part_of_qkv(model, 0)},
                     {"in_proj_qkv", part_of_qkv(model, 1)},

@@ -184,7 +184,7 @@ typedef struct {
     bool dummy;
     uint64_t seed;
     int readers;
-    char *staging[DEVICE_MARKS]; // each is free once the mark of its number is reached
+    char *staging[DEVICE_EVENTS]; // each is free once the mark of its number is reached
     size_t copies;
 } Loader;
 
@@ -215,14 +215,14 @@ static bool fill_through_staging(Loader *loader, const Weight *weight, Rows targ
     size_t group_bytes = SCALED_TOGETHER * row_bytes(weight) + scale_bytes(weight, SCALED_TOGETHER);
     int rows_a_copy = (int)((STAGING_BYTES - ALIGNMENT) / group_bytes) * SCALED_TOGETHER;
     for (int begin = 0; begin < rows; begin += rows_a_copy, loader->copies++) {
-        int count = MIN(rows_a_copy, rows - begin), turn = (int)(loader->copies % DEVICE_MARKS);
+        int count = MIN(rows_a_copy, rows - begin), turn = (int)(loader->copies % DEVICE_EVENTS);
         INVARIANT(loader->staging[turn]);
-        if (loader->copies >= DEVICE_MARKS) wait_for_mark(device, turn);
+        if (loader->copies >= DEVICE_EVENTS) wait_for_event(device, turn);
         Rows from = rows_at(weight, loader->staging[turn], count), to = skip_rows(weight, target, begin);
         if (!fill_in_parallel(loader, weight, begin, begin + count, from, error)) return false;
         device->ops->copy(device, to.values, from.values, count * row_bytes(weight));
         if (span_of(weight)) device->ops->copy(device, to.scales, from.scales, scale_bytes(weight, count));
-        device->ops->mark(device, turn);
+        device->ops->record_event(device, turn);
     }
     return true;
 }
@@ -288,7 +288,7 @@ static bool fill_all(Loader *loader, const Weights *weights, Error *error) {
     loader->readers = MIN(cores, MAX_READERS);
     Claim claim = {.device = device};
     bool stages = device->is_gpu && (!loader->dummy || any_made_on_host(weights));
-    for (int i = 0; stages && i < DEVICE_MARKS; i++)
+    for (int i = 0; stages && i < DEVICE_EVENTS; i++)
         loader->staging[i] = claim_staging(&claim, 1, STAGING_BYTES);
     if (claim.failed) return error_set(error, "cannot pin host memory through which to load the weights");
     bool ok = true;

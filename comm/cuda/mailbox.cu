@@ -35,8 +35,8 @@ struct Channel {
     __device__ Channel(const MailboxTransport &transport)
         : transport(transport), rank(transport.mailboxes.rank), ranks(transport.mailboxes.rank_count) {
         // Only now, or a chain of these kernels would fill a GPU that ranks share with blocks that wait.
-        wait_for_inputs();
-        let_next_kernel_start();
+        pdl_wait();
+        pdl_launch_dependents();
         round = rounds();
     }
 
@@ -113,30 +113,32 @@ struct Channel {
 template <int AT_ONCE, bool TWO_SHOTS, bool ZERO_CENTRED>
 static __global__
 __launch_bounds__(THREADS) void sum_add_norm(const __grid_constant__ MailboxTransport transport,
-                                             Stream stream, const Bf16 *term, Norm norm) {
+                                             Residual residual, const Bf16 *term, RmsNorm norm) {
     Channel<AT_ONCE> channel(transport);
     auto summer_of = [&](unsigned chunk) {
         return TWO_SHOTS ? (int)(chunk / WARP % channel.ranks) : channel.rank;
     };
-    for (int row = blockIdx.x; row < stream.rows; row += gridDim.x) {
-        const size_t start = (size_t)row * stream.width;
+    for (int row = blockIdx.x; row < residual.rows; row += gridDim.x) {
+        const size_t start = (size_t)row * residual.hidden_size;
         auto own = [&](int chunk) { return sendable(((const uint4 *)(term + start))[chunk]); };
 #pragma unroll 1
-        for (int chunk = threadIdx.x; chunk < stream.width / CHUNK; chunk += blockDim.x) {
+        for (int chunk = threadIdx.x; chunk < residual.hidden_size / CHUNK; chunk += blockDim.x) {
             if (!TWO_SHOTS) channel.send_to_all(chunk, own(chunk));
             if (summer_of(chunk) != channel.rank) channel.send(summer_of(chunk), chunk, own(chunk));
         }
-        add_norm_row<ZERO_CENTRED>(
-            stream.normed + start, stream.residual + start, stream.width, norm, true, [&](int chunk) {
-                const int summer = summer_of(chunk);
-                const bool is_ours = summer == channel.rank;
-                Eight sum = {};
-                channel.receive(is_ours ? 0 : summer, is_ours ? channel.ranks : summer + 1, chunk, own(chunk),
-                                [&](int, uint4 value) { sum.add(value); });
-                if (TWO_SHOTS && is_ours) channel.send_to_all(chunk, sendable(sum.packed()));
-                return sum.packed();
-            });
-        channel.end_round(row + gridDim.x >= stream.rows);
+        add_rmsnorm_row<ZERO_CENTRED>(residual.normed + start, residual.values + start, residual.hidden_size,
+                                      norm, true, [&](int chunk) {
+                                          const int summer = summer_of(chunk);
+                                          const bool is_ours = summer == channel.rank;
+                                          Eight sum = {};
+                                          channel.receive(
+                                              is_ours ? 0 : summer, is_ours ? channel.ranks : summer + 1,
+                                              chunk, own(chunk), [&](int, uint4 value) { sum.add(value); });
+                                          if (TWO_SHOTS && is_ours)
+                                              channel.send_to_all(chunk, sendable(sum.packed()));
+                                          return sum.packed();
+                                      });
+        channel.end_round(row + gridDim.x >= residual.rows);
     }
 }
 
@@ -173,14 +175,15 @@ static Grid grid_for(const MailboxTransport &transport, int rounds) {
     return {MIN(rounds, transport.mailboxes.channels), THREADS};
 }
 
-static void mailbox_add_norm(Transport *base, Stream *stream, Bf16 *term, const Norm *norm) {
+static void mailbox_add_norm(Transport *base, Residual *residual, Bf16 *term, const RmsNorm *norm) {
     const MailboxTransport &transport = *(MailboxTransport *)base;
-    INVARIANT(stream->width <= transport.slot_chunks * CHUNK);
-    stream->deferred = {};
+    INVARIANT(residual->hidden_size <= transport.slot_chunks * CHUNK);
+    residual->deferred = {};
     auto run = [&](auto at_once, auto two_shots) {
         with_flag(norm->zero_centred, [&](auto centred) {
             launch<sum_add_norm<decltype(at_once)::value, decltype(two_shots)::value, centred()>>(
-                cuda_of(base->device), grid_for(transport, stream->rows), transport, *stream, term, *norm);
+                cuda_of(base->device), grid_for(transport, residual->rows), transport, *residual, term,
+                *norm);
         });
     };
     int ranks = transport.mailboxes.rank_count;

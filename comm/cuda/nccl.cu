@@ -49,19 +49,19 @@ static void check(const Nccl *nccl, int status) {
     if (!succeeded(nccl, status, &error)) transport_die(EXIT_NCCL_FAILED, error.message);
 }
 
-static void nccl_add_norm(Transport *transport, Stream *stream, Bf16 *term, const Norm *norm) {
+static void nccl_add_norm(Transport *transport, Residual *residual, Bf16 *term, const RmsNorm *norm) {
     NcclTransport *nccl = (NcclTransport *)transport;
-    size_t count = (size_t)stream->rows * stream->width;
+    size_t count = (size_t)residual->rows * residual->hidden_size;
     check(nccl, nccl->AllReduce(term, term, count, NCCL_BFLOAT16, NCCL_SUM, nccl->communicator,
                                 cuda_of(nccl->device)->stream));
-    cuda_add_norm(nccl->device, stream, term, norm);
+    cuda_add_rmsnorm(nccl->device, residual, term, norm);
 }
 
 constexpr int THREADS = 256;
 
 static __global__ void join_parts(Gather gather, const float *parts) {
-    let_next_kernel_start();
-    wait_for_inputs();
+    pdl_launch_dependents();
+    pdl_wait();
     int i = blockIdx.x * THREADS + threadIdx.x, row = i / gather.width, column = i % gather.width;
     if (row >= gather.rows) return;
     gather.out[i] = parts[(column / gather.part_width * gather.rows + row) * gather.part_width +

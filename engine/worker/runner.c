@@ -3,7 +3,7 @@
 
 #include "base/numbers.h"
 
-_Static_assert((int)STEPS_A_RANK <= (int)DEVICE_MARKS, "each flight has a mark");
+_Static_assert((int)STEPS_A_RANK <= (int)DEVICE_EVENTS, "each flight has a mark");
 
 static Batch batch_of(const Runner *runner, const Step *step) {
     return (Batch){
@@ -126,10 +126,10 @@ static StepSize padded_size(int size, size_t blocks) {
     return (StepSize){.tokens = size, .spans = size, .draws = size, .decodes = size, .blocks = blocks};
 }
 
-static Recording *record_start(Runner *runner, const Step *step, bool with_draws) {
-    runner->device->ops->begin_recording(runner->device);
+static Graph *record_start(Runner *runner, const Step *step, bool with_draws) {
+    runner->device->ops->begin_capture(runner->device);
     start_step(runner, step, with_draws);
-    return runner->device->ops->end_recording(runner->device);
+    return runner->device->ops->end_capture(runner->device);
 }
 
 void runner_record(Runner *runner, int size) {
@@ -154,7 +154,7 @@ static const Replay *find_replay(const Runner *runner, StepSize size) {
 static void finish_step(Runner *runner, const Step *step, const Flight *flight) {
     finish_draws(runner, step, flight);
     score_prompts(runner, step, flight);
-    runner->device->ops->mark(runner->device, (int)(runner->submitted++ % STEPS_A_RANK));
+    runner->device->ops->record_event(runner->device, (int)(runner->submitted++ % STEPS_A_RANK));
 }
 
 void runner_submit(Runner *runner, const Plan *plan) {
@@ -174,7 +174,7 @@ void runner_submit(Runner *runner, const Plan *plan) {
     }
     Step step = upload(runner, flight, plan, replay ? padded_size(replay->size, size.blocks) : size);
     if (replay) {
-        device->ops->replay(device, runner->awaits_masks ? replay->up_to_logits : replay->with_draws);
+        device->ops->launch_graph(device, runner->awaits_masks ? replay->up_to_logits : replay->with_draws);
     } else {
         start_step(runner, &step, !runner->awaits_masks);
     }
@@ -205,7 +205,7 @@ void runner_check_peers(const Runner *runner) {
 
 bool runner_collect(Runner *runner, Outcome *outcome) {
     int number = (int)(runner->collected % STEPS_A_RANK);
-    if (runner->collected == runner->submitted || !runner->device->ops->reached(runner->device, number))
+    if (runner->collected == runner->submitted || !runner->device->ops->event_done(runner->device, number))
         return false;
     runner_check_peers(runner);
     runner->collected++;

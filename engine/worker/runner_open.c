@@ -243,7 +243,7 @@ static void prepare_steps(Runner *runner, const EngineOptions *options, const En
     meeting_barrier(&runner->peers.meeting); // so that no kernel spins while a peer takes its memory
     double start = clock_seconds();
     if (runner->device->is_gpu) warm_up(runner, limits);
-    if (runner->device->ops->replay && !options->enforce_eager) record_decoding(runner);
+    if (runner->device->ops->launch_graph && !options->enforce_eager) record_decoding(runner);
     runner_check_peers(runner);
     if (runner->peers.meeting.rank == 0 && runner->replays.count)
         log_info("recorded %zu sizes of decoding step in %.2f s", runner->replays.count,

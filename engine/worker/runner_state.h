@@ -25,7 +25,7 @@ typedef struct {
 // Replays a step of up to `size` sequences, each of which computes one token and draws one.
 typedef struct {
     int size;
-    Recording *with_draws, *up_to_logits;
+    Graph *with_draws, *up_to_logits;
 } Replay;
 
 struct Runner {

@@ -16,7 +16,7 @@ static size_t page_of_keys(const Attention *attention, size_t block, int kv_head
     return (block * attention->kv_heads + kv_head) * 2;
 }
 
-static void normalize_and_rotate(Bf16 *head, const Attention *attention, const Norm *norm,
+static void normalize_and_rotate(Bf16 *head, const Attention *attention, const RmsNorm *norm,
                                  const float *cosines, const float *sines) {
     int size = attention->head_size, half = (size - attention->unturned) / 2;
     float values[MAX_HEAD_SIZE] = {0};

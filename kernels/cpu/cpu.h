@@ -19,7 +19,7 @@ static inline int cpu_threads(const Device *device, size_t work) {
     return work < 200000 ? 1 : ((const Cpu *)device)->threads;
 }
 
-static inline float cpu_gain(const Norm *norm, int index) {
+static inline float cpu_gain(const RmsNorm *norm, int index) {
     return bf16_to_float(norm->gain[index]) + (float)norm->zero_centred;
 }
 
@@ -27,21 +27,22 @@ static inline float cpu_sigmoid(float x) {
     return 1 / (1 + expf(-x));
 }
 
-// stream.c
+// residual.c
 float cpu_inverse_rms(const float *values, int count, float epsilon);
-void cpu_normalize(Bf16 *out, const float *in, int width, const Norm *norm);
-void cpu_embed(Device *device, Bf16 *out, Stream *stream, const Linear *table, int first_id,
+void cpu_normalize(Bf16 *out, const float *in, int width, const RmsNorm *norm);
+void cpu_embed(Device *device, Bf16 *out, Residual *residual, const Linear *table, int first_id,
                const Batch *batch);
-void cpu_add_norm(Device *device, Stream *stream, const Bf16 *addend, const Norm *norm);
-void cpu_pick_norm(Device *device, Stream *out, const Stream *in, const int32_t *rows, const Norm *norm);
+void cpu_add_rmsnorm(Device *device, Residual *residual, const Bf16 *addend, const RmsNorm *norm);
+void cpu_pick_rmsnorm(Device *device, Residual *out, const Residual *in, const int32_t *rows,
+                      const RmsNorm *norm);
 
-// matmul.c
-void cpu_matmul(Device *device, Bf16 *out, const Bf16 *in, int rows, const Linear *linear);
-void cpu_matmul_add_norm(Device *device, Stream *stream, const Bf16 *in, const Linear *linear,
-                         const Norm *norm);
-void cpu_project(Device *device, Bf16 *out, const Stream *in, const Linear *linear);
-void cpu_project_swiglu(Device *device, Bf16 *out, const Stream *in, const Linear *linear);
-void cpu_project_logits(Device *device, float *out, const Stream *in, const Linear *linear);
+// gemm.c
+void cpu_gemm(Device *device, Bf16 *out, const Bf16 *in, int rows, const Linear *linear);
+void cpu_gemm_add_rmsnorm(Device *device, Residual *residual, const Bf16 *in, const Linear *linear,
+                          const RmsNorm *norm);
+void cpu_gemm_normed(Device *device, Bf16 *out, const Residual *in, const Linear *linear);
+void cpu_gemm_swiglu(Device *device, Bf16 *out, const Residual *in, const Linear *linear);
+void cpu_gemm_logits(Device *device, float *out, const Residual *in, const Linear *linear);
 
 // attention.c
 const Span *cpu_span_of_row(const Batch *batch, int row);
@@ -52,12 +53,12 @@ void cpu_delta_net(Device *device, Bf16 *out, const Bf16 *qkvz, const Bf16 *ba, 
                    const DeltaNet *net, const Batch *batch);
 
 // experts.c
-void cpu_project_experts(Device *device, Bf16 *out, Bf16 *gated, Stream *in, const Experts *experts,
-                         const Batch *batch, const Norm *norm);
+void cpu_moe(Device *device, Bf16 *out, Bf16 *gated, Residual *in, const Experts *experts, const Batch *batch,
+             const RmsNorm *norm);
 
 // latent.c
-void cpu_attend_latent(Device *device, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention *attention,
-                       const Latent *latent, const Batch *batch);
+void cpu_mla(Device *device, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention *attention,
+             const Mla *latent, const Batch *batch);
 
 // sample.c
 void cpu_sample(Device *device, int32_t *tokens, const float *logits, int rows, int vocabulary,

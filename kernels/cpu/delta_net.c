@@ -53,7 +53,7 @@ VECTORIZED static void update_and_read(float *out, float *memory, const Update *
     }
 }
 
-static void gated_norm(Bf16 *out, const float *in, const Bf16 *z, int size, const Norm *norm) {
+static void gated_norm(Bf16 *out, const float *in, const Bf16 *z, int size, const RmsNorm *norm) {
     float scale = cpu_inverse_rms(in, size, norm->epsilon);
     for (int i = 0; i < size; i++)
         out[i] = bf16_from_float(in[i] * scale * cpu_gain(norm, i) * silu(bf16_to_float(z[i])));

@@ -58,7 +58,7 @@ static void route(float *weights, const Experts *experts) {
 }
 
 typedef struct {
-    const Stream *in;
+    const Residual *in;
     float *weights; // [rows, stride]: the routed experts', and then the shared one's
     size_t stride;
     Bf16 *gathered, *gated; // one expert's rows
@@ -66,16 +66,16 @@ typedef struct {
 } Work;
 
 static void add_expert(Device *device, const Work *work, const Expert *expert, int index) {
-    size_t width = work->in->width;
+    size_t width = work->in->hidden_size;
     const float *weights = work->weights + index;
-    Stream taken = {.normed = work->gathered, .width = work->in->width};
+    Residual taken = {.normed = work->gathered, .hidden_size = work->in->hidden_size};
     for (int row = 0; row < work->in->rows; row++) {
         if (weights[row * work->stride] == 0) continue;
         memcpy(taken.normed + taken.rows++ * width, work->in->normed + row * width, width * sizeof(Bf16));
     }
     if (taken.rows == 0) return;
-    cpu_project_swiglu(device, work->gated, &taken, &expert->gate_up);
-    cpu_matmul(device, work->gathered, work->gated, taken.rows, &expert->down);
+    cpu_gemm_swiglu(device, work->gated, &taken, &expert->gate_up);
+    cpu_gemm(device, work->gathered, work->gated, taken.rows, &expert->down);
 
     const Bf16 *result = work->gathered;
     for (int row = 0; row < work->in->rows; row++) {
@@ -85,17 +85,17 @@ static void add_expert(Device *device, const Work *work, const Expert *expert, i
     }
 }
 
-void cpu_project_experts(Device *device, Bf16 *out, Bf16 *gated, Stream *in, const Experts *experts,
-                         const Batch *batch, const Norm *norm) {
+void cpu_moe(Device *device, Bf16 *out, Bf16 *gated, Residual *in, const Experts *experts, const Batch *batch,
+             const RmsNorm *norm) {
     size_t count = experts->routing.count, outputs = experts->router.outputs;
-    size_t rows = in->rows, values = rows * in->width;
+    size_t rows = in->rows, values = rows * in->hidden_size;
     float *logits = NEW(float, rows *outputs);
     Work work = {.in = in, .stride = count + 1, .sums = NEW(float, values)};
     work.weights = NEW(float, rows *work.stride);
     work.gathered = out;
     work.gated = gated;
 
-    cpu_project_logits(device, logits, in, &experts->router);
+    cpu_gemm_logits(device, logits, in, &experts->router);
     for (size_t row = 0; row < rows; row++) {
         if (batch->slots[row] < 0) continue;
         float *weights = memcpy(work.weights + row * work.stride, logits + row * outputs,
@@ -107,7 +107,7 @@ void cpu_project_experts(Device *device, Bf16 *out, Bf16 *gated, Stream *in, con
         add_expert(device, &work, &experts->held[i], experts->first_held + i);
     if (experts->shared.down.outputs) add_expert(device, &work, &experts->shared, (int)count);
     for (size_t i = 0; i < values; i++) out[i] = bf16_from_float(work.sums[i]);
-    if (norm) cpu_add_norm(device, in, out, norm);
+    if (norm) cpu_add_rmsnorm(device, in, out, norm);
     free(logits);
     free(work.weights);
     free(work.sums);

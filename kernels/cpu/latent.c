@@ -7,7 +7,7 @@
 
 enum { MAX_CACHED = MAX_LATENT_RANK + MAX_HEAD_SIZE };
 
-static void normalize(Bf16 *out, const Bf16 *in, int size, const Norm *norm) {
+static void normalize(Bf16 *out, const Bf16 *in, int size, const RmsNorm *norm) {
     float values[MAX_LATENT_RANK] = {0};
     for (int i = 0; i < size; i++) values[i] = bf16_to_float(in[i]);
     cpu_normalize(out, values, size, norm);
@@ -44,9 +44,9 @@ typedef struct {
     const int32_t *blocks; // the sequence's table
 } Head;
 
-VECTORIZED static void attend_head(const Head *head, const Attention *attention, const Latent *latent,
+VECTORIZED static void attend_head(const Head *head, const Attention *attention, const Mla *latent,
                                    const Pages *pages) {
-    int rank = latent->expand.inputs, plain = latent->plain_size;
+    int rank = latent->expand.inputs, plain = latent->nope_size;
     size_t first_output = (size_t)head->head * (plain + latent->value_size);
     float query[MAX_CACHED] = {0};
     for (int i = 0; i < plain; i++) {
@@ -77,9 +77,9 @@ VECTORIZED static void attend_head(const Head *head, const Attention *attention,
     }
 }
 
-// Fills queries [rows, heads, plain_size + head_size] from the start of each row of `in`.
+// Fills queries [rows, heads, nope_size + head_size] from the start of each row of `in`.
 static void make_queries(Device *device, Bf16 *queries, size_t size, const Bf16 *in, size_t stride, int rows,
-                         const Latent *latent) {
+                         const Mla *latent) {
     size_t rank = latent->query_up.inputs;
     if (rank == 0) {
         for (int row = 0; row < rows; row++)
@@ -89,15 +89,15 @@ static void make_queries(Device *device, Bf16 *queries, size_t size, const Bf16 
     Bf16 *normed = NEW(Bf16, rows * rank);
     for (int row = 0; row < rows; row++)
         normalize(normed + row * rank, in + row * stride, (int)rank, &latent->query_norm);
-    cpu_matmul(device, queries, normed, rows, &latent->query_up);
+    cpu_gemm(device, queries, normed, rows, &latent->query_up);
     free(normed);
 }
 
-void cpu_attend_latent(Device *device, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention *attention,
-                       const Latent *latent, const Batch *batch) {
+void cpu_mla(Device *device, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention *attention,
+             const Mla *latent, const Batch *batch) {
     int rank = latent->expand.inputs;
     Pages pages = {attention->cache, batch->block_size, rank + attention->head_size, attention->fp8_cache};
-    size_t heads = attention->heads, query_size = (size_t)latent->plain_size + attention->head_size;
+    size_t heads = attention->heads, query_size = (size_t)latent->nope_size + attention->head_size;
     size_t stride =
         (latent->query_up.inputs ? (size_t)latent->query_up.inputs : heads * query_size) + pages.size;
     make_queries(device, queries, heads * query_size, in, stride, batch->token_count, latent);

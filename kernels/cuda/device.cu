@@ -31,7 +31,7 @@ static void close_device(Device *base) {
         device->owned = owned->next;
         free(owned);
     }
-    for (cudaEvent_t mark : device->marks) CUDA_CHECK(cudaEventDestroy(mark));
+    for (cudaEvent_t event : device->events) CUDA_CHECK(cudaEventDestroy(event));
     CUDA_CHECK(cudaStreamDestroy(device->stream));
     free(device);
 }
@@ -75,7 +75,7 @@ static bool reserve(Device *base, const WorkLimits *limits, Error *error) {
     device->widest = limits->width;
     // FP8 has no kernel for more rows. With experts, delta nets or a wider stream, cuBLASLt's are faster.
     const bool is_plain = !limits->has_fp8_weights && !limits->routing.count &&
-                          !limits->delta_net.key_heads && limits->stream_width <= 4096;
+                          !limits->delta_net.key_heads && limits->hidden_size <= 4096;
     device->fused_rows = device->is_hopper && is_plain ? MOST_FUSED_ROWS : FEW_ROWS;
     const size_t bytes = scratch_lay_out(nullptr, limits, device->multiprocessors).bytes;
     void *memory;
@@ -93,22 +93,22 @@ static void call_host(Device *device, void (*function)(void *context), void *con
     CUDA_CHECK(cudaLaunchHostFunc(cuda_of(device)->stream, function, context));
 }
 
-static void mark(Device *device, int number) {
-    CUDA_CHECK(cudaEventRecord(cuda_of(device)->marks[number], cuda_of(device)->stream));
+static void record_event(Device *device, int number) {
+    CUDA_CHECK(cudaEventRecord(cuda_of(device)->events[number], cuda_of(device)->stream));
 }
 
-static bool reached(Device *device, int number) {
-    cudaError_t status = cudaEventQuery(cuda_of(device)->marks[number]);
+static bool event_done(Device *device, int number) {
+    cudaError_t status = cudaEventQuery(cuda_of(device)->events[number]);
     if (status == cudaErrorNotReady) return false;
     CUDA_CHECK(status);
     return true;
 }
 
-static void begin_recording(Device *device) {
+static void begin_capture(Device *device) {
     CUDA_CHECK(cudaStreamBeginCapture(cuda_of(device)->stream, cudaStreamCaptureModeThreadLocal));
 }
 
-static Recording *end_recording(Device *base) {
+static Graph *end_capture(Device *base) {
     CudaDevice *device = cuda_of(base);
     cudaGraph_t captured;
     CUDA_CHECK(cudaStreamEndCapture(device->stream, &captured));
@@ -116,11 +116,11 @@ static Recording *end_recording(Device *base) {
     CUDA_CHECK(cudaGraphInstantiate(&graph, captured));
     CUDA_CHECK(cudaGraphDestroy(captured));
     CUDA_CHECK(cudaGraphUpload(graph, device->stream)); // or the first replay would pay for it
-    return (Recording *)graph;
+    return (Graph *)graph;
 }
 
-static void replay(Device *device, Recording *recording) {
-    CUDA_CHECK(cudaGraphLaunch((cudaGraphExec_t)recording, cuda_of(device)->stream));
+static void launch_graph(Device *device, Graph *graph) {
+    CUDA_CHECK(cudaGraphLaunch((cudaGraphExec_t)graph, cuda_of(device)->stream));
 }
 
 static const Ops cuda_ops = {
@@ -132,24 +132,24 @@ static const Ops cuda_ops = {
     .copy = copy,
     .fill_random = cuda_fill_random,
     .call_host = call_host,
-    .mark = mark,
-    .reached = reached,
-    .begin_recording = begin_recording,
-    .end_recording = end_recording,
-    .replay = replay,
+    .record_event = record_event,
+    .event_done = event_done,
+    .begin_capture = begin_capture,
+    .end_capture = end_capture,
+    .launch_graph = launch_graph,
     .embed = cuda_embed,
-    .add_norm = cuda_add_norm,
-    .pick_norm = cuda_pick_norm,
-    .matmul = cuda_matmul,
-    .matmul_add_norm = cuda_matmul_add_norm,
-    .project = cuda_project,
-    .project_swiglu = cuda_project_swiglu,
-    .project_logits = cuda_project_logits,
+    .add_rmsnorm = cuda_add_rmsnorm,
+    .pick_rmsnorm = cuda_pick_rmsnorm,
+    .gemm = cuda_gemm,
+    .gemm_add_rmsnorm = cuda_gemm_add_rmsnorm,
+    .gemm_normed = cuda_gemm_normed,
+    .gemm_swiglu = cuda_gemm_swiglu,
+    .gemm_logits = cuda_gemm_logits,
     .attend = cuda_attend,
     .sample = cuda_sample,
     .score = cuda_score,
-    .attend_latent = cuda_attend_latent,
-    .project_experts = cuda_project_experts,
+    .mla = cuda_mla,
+    .moe = cuda_moe,
     .delta_net = cuda_delta_net,
 };
 
@@ -203,7 +203,7 @@ extern "C" Device *cuda_device_open(const DeviceOptions *options, Error *error) 
     device->multiprocessors = gpu.multiProcessorCount;
     // Ask the code, not the GPU: sm_80 code on a newer GPU would not wait for its inputs.
     bool modern = code.ptxVersion >= 90 && !options->portable_kernels;
-    device->has_dependent_launch = modern;
+    device->has_pdl = modern;
     device->has_clusters = modern && gpu.clusterLaunch;
     int hopper_code;
     CUDA_CHECK(cudaMemcpyFromSymbol(&hopper_code, is_sm_90a, sizeof hopper_code));
@@ -211,7 +211,7 @@ extern "C" Device *cuda_device_open(const DeviceOptions *options, Error *error) 
     device->is_hopper = device->has_clusters && hopper_code && device->encode_tensor_map;
     device->shared_percent = device->is_hopper ? ALL_SHARED : SOME_L1;
     CUDA_CHECK(cudaStreamCreateWithFlags(&device->stream, cudaStreamNonBlocking));
-    for (cudaEvent_t &mark : device->marks)
-        CUDA_CHECK(cudaEventCreateWithFlags(&mark, cudaEventDisableTiming));
+    for (cudaEvent_t &event : device->events)
+        CUDA_CHECK(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
     return device;
 }

@@ -22,11 +22,11 @@ constexpr int PLACE_BYTES = 113 << 10; // the shared memory of a block, where Ho
 
 struct CudaDevice : Device {
     cudaStream_t stream;
-    cudaEvent_t marks[DEVICE_MARKS];
+    cudaEvent_t events[DEVICE_EVENTS];
     struct Owned *owned; // what `close` frees
     int multiprocessors;
     // What the sm_80 forms of the kernels go without.
-    bool has_dependent_launch, has_clusters;
+    bool has_pdl, has_clusters;
     // sm_90a: wgmma, the tensor copy engine, and room for two blocks of PLACE_BYTES. Other GPUs
     // may have room for only one of 99.
     bool is_hopper;
@@ -62,7 +62,7 @@ struct Grid {
     int cluster = 1;
 };
 
-// Where it can, a kernel starts while the ones before it still run; see wait_for_inputs.
+// Where it can, a kernel starts while the ones before it still run; see pdl_wait.
 template <auto KERNEL, typename... Arguments>
 void launch(CudaDevice *device, Grid grid, Arguments... arguments) {
     static size_t allowed_bytes = 0;
@@ -78,7 +78,7 @@ void launch(CudaDevice *device, Grid grid, Arguments... arguments) {
     }
     cudaLaunchAttribute attributes[2] = {};
     unsigned count = 0;
-    if (device->has_dependent_launch) {
+    if (device->has_pdl) {
         attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
         attributes[count++].val.programmaticStreamSerializationAllowed = 1;
     }
@@ -97,24 +97,25 @@ bool reserve_bytes(CudaDevice *device, void **scratch, size_t bytes, Error *erro
 // cublas.cu
 bool cublas_open(CudaDevice *device, Error *error);
 void cublas_close(CudaDevice *device);
-void cublas_matmul(CudaDevice *device, void *out, bool out_is_fp32, const Bf16 *in, int rows,
-                   const Linear *linear);
+void cublas_gemm(CudaDevice *device, void *out, bool out_is_fp32, const Bf16 *in, int rows,
+                 const Linear *linear);
 
 // rowwise.cu
 void cuda_fill_random(Device *device, Bf16 *out, size_t count, uint64_t seed, float center, float spread);
-void cuda_embed(Device *device, Bf16 *out, Stream *stream, const Linear *table, int first_id,
+void cuda_embed(Device *device, Bf16 *out, Residual *residual, const Linear *table, int first_id,
                 const Batch *batch);
-void cuda_add_norm(Device *device, Stream *stream, const Bf16 *addend, const Norm *norm);
-void cuda_pick_norm(Device *device, Stream *out, const Stream *in, const int32_t *rows, const Norm *norm);
+void cuda_add_rmsnorm(Device *device, Residual *residual, const Bf16 *addend, const RmsNorm *norm);
+void cuda_pick_rmsnorm(Device *device, Residual *out, const Residual *in, const int32_t *rows,
+                       const RmsNorm *norm);
 void cuda_swiglu(CudaDevice *device, Bf16 *out, const Bf16 *gate_up, size_t count);
 
 // matmul.cu
-void cuda_matmul(Device *device, Bf16 *out, const Bf16 *in, int rows, const Linear *linear);
-void cuda_matmul_add_norm(Device *device, Stream *stream, const Bf16 *in, const Linear *linear,
-                          const Norm *norm);
-void cuda_project(Device *device, Bf16 *out, const Stream *in, const Linear *linear);
-void cuda_project_swiglu(Device *device, Bf16 *out, const Stream *in, const Linear *linear);
-void cuda_project_logits(Device *device, float *out, const Stream *in, const Linear *linear);
+void cuda_gemm(Device *device, Bf16 *out, const Bf16 *in, int rows, const Linear *linear);
+void cuda_gemm_add_rmsnorm(Device *device, Residual *residual, const Bf16 *in, const Linear *linear,
+                           const RmsNorm *norm);
+void cuda_gemm_normed(Device *device, Bf16 *out, const Residual *in, const Linear *linear);
+void cuda_gemm_swiglu(Device *device, Bf16 *out, const Residual *in, const Linear *linear);
+void cuda_gemm_logits(Device *device, float *out, const Residual *in, const Linear *linear);
 
 // swiglu_hopper.cu. False where it would not pay.
 bool swiglu_on_hopper(CudaDevice *device, Bf16 *out, const Bf16 *in, int rows, const Linear *linear);
@@ -128,16 +129,16 @@ void attend_decode(CudaDevice *device, Bf16 *out, const Bf16 *qkv, const Attenti
 void attend_prefill(CudaDevice *device, Bf16 *out, Bf16 *qkv, const Attention *attention, const Batch *batch);
 
 // latent.cu
-void cuda_attend_latent(Device *device, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention *attention,
-                        const Latent *latent, const Batch *batch);
+void cuda_mla(Device *device, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention *attention,
+              const Mla *latent, const Batch *batch);
 
 // delta_net.cu
 void cuda_delta_net(Device *device, Bf16 *out, const Bf16 *qkvz, const Bf16 *ba, void *states,
                     const DeltaNet *net, const Batch *batch);
 
 // experts.cu
-void cuda_project_experts(Device *device, Bf16 *out, Bf16 *gated, Stream *in, const Experts *experts,
-                          const Batch *batch, const Norm *norm);
+void cuda_moe(Device *device, Bf16 *out, Bf16 *gated, Residual *in, const Experts *experts,
+              const Batch *batch, const RmsNorm *norm);
 
 // sample.cu, score.cu
 void cuda_sample(Device *device, int32_t *tokens, const float *logits, int rows, int vocabulary,

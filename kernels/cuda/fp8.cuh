@@ -7,9 +7,9 @@ constexpr int FP8_CHUNK = 2 * CHUNK; // values in 16 bytes
 // An FP8 value's bits, moved to their places in a bf16, stand for a value this many times smaller.
 constexpr float FP8_SHRINK = 0x1p120F;
 
-inline __device__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+inline __device__ uint32_t mul_bf16x2(uint32_t a, uint32_t b) {
     constexpr uint32_t MINUS_ZEROS = 0x80008000;
-    return multiply_add_pairs(a, b, MINUS_ZEROS);
+    return fma_bf16x2(a, b, MINUS_ZEROS);
 }
 
 // Eight values as a chunk. scale(pair) multiplies by FP8_SHRINK and their scale. FP8's NaN counts as 480.

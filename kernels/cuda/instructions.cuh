@@ -4,16 +4,16 @@
 #include "kernels/cuda/device.cuh"
 
 // Dependent launch. Every kernel lets the next one start at once, so several may be running. Until a
-// kernel has called wait_for_inputs it may write nothing, and may read only what no kernel of this step
+// kernel has called pdl_wait it may write nothing, and may read only what no kernel of this step
 // writes: weights, the batch, and cache that earlier steps filled. No pointer is __restrict__, since that
 // lets the compiler move a load above the wait.
-inline __device__ void let_next_kernel_start() {
+inline __device__ void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-inline __device__ void wait_for_inputs() {
+inline __device__ void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
@@ -38,7 +38,7 @@ inline __device__ float widen_fp16(uint16_t bits) {
 }
 
 // a * b + c for pairs of bf16, rounded once. Subnormal numbers count.
-inline __device__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+inline __device__ uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
     uint32_t pair;
     asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
     return pair;
@@ -62,7 +62,7 @@ inline __device__ uint32_t two_in_fp8(float first, float second) {
 #endif
 }
 
-inline __device__ float power_of_two(float exponent) {
+inline __device__ float exp2_approx(float exponent) {
     float result;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(exponent));
     return result;
@@ -76,7 +76,7 @@ inline __device__ uint32_t shared_address(const void *pointer) {
 enum class Reuse : uint64_t { LIKELY = 0x1000000000000000, NONE = 0x12f0000000000000 };
 
 // Starts copying a chunk to shared memory; if it is not `valid`, reads nothing and writes zeros.
-inline __device__ void copy_chunk(uint4 *to, const void *from, bool valid, Reuse reuse = Reuse::LIKELY) {
+inline __device__ void cp_async_16(uint4 *to, const void *from, bool valid, Reuse reuse = Reuse::LIKELY) {
     asm volatile(
         "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)),
         "l"(from), "r"(valid ? 16 : 0), "l"((uint64_t)reuse)
@@ -84,25 +84,25 @@ inline __device__ void copy_chunk(uint4 *to, const void *from, bool valid, Reuse
 }
 
 // The same for four bytes.
-inline __device__ void copy_word(void *to, const void *from, bool valid) {
+inline __device__ void cp_async_4(void *to, const void *from, bool valid) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
                  "r"(valid ? 4 : 0)
                  : "memory");
 }
 
 // Closes the group of the copies started since the last call.
-inline __device__ void commit_copies() {
+inline __device__ void cp_async_commit() {
     asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
 // Waits for all of this thread's groups but the newest PENDING.
 template <int PENDING>
-__device__ void wait_for_copies() {
+__device__ void cp_async_wait() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
 // Four 8 x 8 matrices as tensor-core fragments. Lanes 8i to 8i + 7 give the rows of matrix i.
-inline __device__ uint4 load_matrices(const uint4 *row) {
+inline __device__ uint4 ldmatrix(const uint4 *row) {
     uint4 m;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
@@ -111,7 +111,7 @@ inline __device__ uint4 load_matrices(const uint4 *row) {
     return m;
 }
 
-inline __device__ uint4 load_matrices_transposed(const uint4 *row) {
+inline __device__ uint4 ldmatrix_trans(const uint4 *row) {
     uint4 m;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
@@ -123,7 +123,7 @@ inline __device__ uint4 load_matrices_transposed(const uint4 *row) {
 // sum [16, 8] += a [16, 16] . b [16, 8]. A lane holds the sums of rows lane / 4 (elements 0 and 1) and
 // lane / 4 + 8 (elements 2 and 3), in columns 2 * (lane % 4) and the next.
 template <bool IS_FP16 = false>
-__device__ void multiply_add(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
+__device__ void mma(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
 #define MULTIPLY_ADD(types)                                                                                  \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, " \
         "{%0, %1, %2, %3};"                                                                                  \
@@ -135,7 +135,7 @@ __device__ void multiply_add(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1)
 }
 
 // A chunk that is read once, so L1 does not keep it.
-inline __device__ uint4 stream_chunk(const void *from) {
+inline __device__ uint4 load_streaming(const void *from) {
     uint4 v;
     asm volatile("ld.global.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)

@@ -45,15 +45,15 @@ struct alignas(16) Eight {
 };
 
 // A block a row, with a thread for each chunk where they suffice.
-inline Grid grid_of_rows(const Stream &stream) {
-    return {stream.rows, MIN(ROUND_UP(stream.width / CHUNK, WARP), 1024)};
+inline Grid grid_of_rows(const Residual &residual) {
+    return {residual.rows, MIN(ROUND_UP(residual.hidden_size / CHUNK, WARP), 1024)};
 }
 
 // If it `adds`, addend(chunk) is called once for each chunk of the row. A thread keeps its first chunk in
 // registers, so a block with a thread for every chunk makes one trip to memory.
 template <bool ZERO_CENTRED, typename Addend>
-__device__ void add_norm_row(Bf16 *normed, float *residual, int width, const Norm &norm, bool adds,
-                             Addend addend) {
+__device__ void add_rmsnorm_row(Bf16 *normed, float *residual, int width, const RmsNorm &norm, bool adds,
+                                Addend addend) {
     __shared__ float warp_squares[WARP];
     const int chunks = width / CHUNK;
     const uint4 *gains = (const uint4 *)norm.gain;

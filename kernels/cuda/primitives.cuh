@@ -37,11 +37,11 @@ inline __device__ int2 tile_in_bands(int number, int rows, int columns, int band
     return {first + inside % height, inside / height};
 }
 
-inline __device__ float widen(Bf16 value) {
+inline __device__ float to_float(Bf16 value) {
     return __uint_as_float((uint32_t)value << 16);
 }
 
-inline __device__ Bf16 narrow(float value) {
+inline __device__ Bf16 to_bf16(float value) {
     return __bfloat16_as_ushort(__float2bfloat16(value));
 }
 

@@ -4,9 +4,9 @@
 constexpr int THREADS = 256;
 
 static __global__ void fill_random(Bf16 *out, size_t count, uint64_t seed, float center, float spread) {
-    wait_for_inputs();
+    pdl_wait();
     for (size_t i = blockIdx.x * THREADS + threadIdx.x; i < count; i += gridDim.x * THREADS) {
-        out[i] = narrow(dummy_weight(seed, i, center, spread));
+        out[i] = to_bf16(dummy_weight(seed, i, center, spread));
     }
 }
 
@@ -17,59 +17,60 @@ void cuda_fill_random(Device *base, Bf16 *out, size_t count, uint64_t seed, floa
 }
 
 // A block a row.
-static __global__ void embed(Bf16 *out, Stream stream, Linear table, int first_id, Batch batch) {
-    let_next_kernel_start();
+static __global__ void embed(Bf16 *out, Residual residual, Linear table, int first_id, Batch batch) {
+    pdl_launch_dependents();
     int token = batch.tokens[blockIdx.x], slot = batch.slots[blockIdx.x];
-    wait_for_inputs();
+    pdl_wait();
     if (token < 0) token = batch.drawn[-1 - token];
     if (slot >= 0 && threadIdx.x == 0) batch.history[slot] = token;
     bool is_ours = token >= first_id && token - first_id < table.outputs;
-    const Bf16 *source = table.weight + (size_t)(token - first_id) * stream.width;
-    size_t row = (size_t)blockIdx.x * stream.width;
-    for (int i = 4 * threadIdx.x; i < stream.width; i += 4 * THREADS) {
+    const Bf16 *source = table.weight + (size_t)(token - first_id) * residual.hidden_size;
+    size_t row = (size_t)blockIdx.x * residual.hidden_size;
+    for (int i = 4 * threadIdx.x; i < residual.hidden_size; i += 4 * THREADS) {
         *(uint2 *)(out + row + i) = is_ours ? *(const uint2 *)(source + i) : uint2{};
-        *(float4 *)(stream.residual + row + i) = {};
+        *(float4 *)(residual.values + row + i) = {};
     }
 }
 
-void cuda_embed(Device *device, Bf16 *out, Stream *stream, const Linear *table, int first_id,
+void cuda_embed(Device *device, Bf16 *out, Residual *residual, const Linear *table, int first_id,
                 const Batch *batch) {
-    launch<embed>(cuda_of(device), {batch->token_count, THREADS}, out, *stream, *table, first_id, *batch);
+    launch<embed>(cuda_of(device), {batch->token_count, THREADS}, out, *residual, *table, first_id, *batch);
 }
 
 // A block a row of `normed`. `addend` and `picks` may be null.
 template <bool ZERO_CENTRED>
-static __global__ __launch_bounds__(1024) void add_norm(Bf16 *normed, float *residual, const Bf16 *addend,
-                                                        const int32_t *picks, int width, Norm norm) {
-    let_next_kernel_start();
+static __global__ __launch_bounds__(1024) void add_rmsnorm(Bf16 *normed, float *residual, const Bf16 *addend,
+                                                           const int32_t *picks, int width, RmsNorm norm) {
+    pdl_launch_dependents();
     size_t row = (size_t)blockIdx.x * width;
     residual += picks ? (size_t)picks[blockIdx.x] * width : row;
-    wait_for_inputs();
-    add_norm_row<ZERO_CENTRED>(normed + row, residual, width, norm, addend,
-                               [&](int chunk) { return ((const uint4 *)(addend + row))[chunk]; });
+    pdl_wait();
+    add_rmsnorm_row<ZERO_CENTRED>(normed + row, residual, width, norm, addend,
+                                  [&](int chunk) { return ((const uint4 *)(addend + row))[chunk]; });
 }
 
-static void normalize(CudaDevice *device, Stream *out, float *residual, const Bf16 *addend,
-                      const int32_t *picks, const Norm *norm) {
+static void normalize(CudaDevice *device, Residual *out, float *residual, const Bf16 *addend,
+                      const int32_t *picks, const RmsNorm *norm) {
     with_flag(norm->zero_centred, [&](auto centred) {
-        launch<add_norm<centred()>>(device, grid_of_rows(*out), out->normed, residual, addend, picks,
-                                    out->width, *norm);
+        launch<add_rmsnorm<centred()>>(device, grid_of_rows(*out), out->normed, residual, addend, picks,
+                                       out->hidden_size, *norm);
     });
     out->deferred = {};
 }
 
-void cuda_add_norm(Device *device, Stream *stream, const Bf16 *addend, const Norm *norm) {
-    normalize(cuda_of(device), stream, stream->residual, addend, nullptr, norm);
+void cuda_add_rmsnorm(Device *device, Residual *residual, const Bf16 *addend, const RmsNorm *norm) {
+    normalize(cuda_of(device), residual, residual->values, addend, nullptr, norm);
 }
 
-void cuda_pick_norm(Device *device, Stream *out, const Stream *in, const int32_t *rows, const Norm *norm) {
-    normalize(cuda_of(device), out, in->residual, nullptr, rows, norm);
+void cuda_pick_rmsnorm(Device *device, Residual *out, const Residual *in, const int32_t *rows,
+                       const RmsNorm *norm) {
+    normalize(cuda_of(device), out, in->values, nullptr, rows, norm);
 }
 
 // A thread a chunk of `out`.
 static __global__ void join_gate_up(uint4 *out, const uint4 *gate_up, size_t chunks) {
-    let_next_kernel_start();
-    wait_for_inputs();
+    pdl_launch_dependents();
+    pdl_wait();
     size_t i = (size_t)blockIdx.x * THREADS + threadIdx.x;
     if (i >= chunks) return;
     auto join = [](uint32_t first, uint32_t second) {

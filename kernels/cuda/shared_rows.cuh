@@ -1,4 +1,4 @@
-// Rows of 16-bit floats in shared memory, laid out for load_matrices, and products with them.
+// Rows of 16-bit floats in shared memory, laid out for ldmatrix, and products with them.
 #pragma once
 
 #include "kernels/cuda/primitives.cuh"
@@ -12,8 +12,8 @@ struct SharedRows {
     __device__ uint4 *at(int row, int chunk) {
         return &chunks[row][chunk ^ (CHUNKS % 8 ? row / 2 % 4 : row % 8)];
     }
-    // What this lane gives load_matrices for rows 8n to 8n + 15, and two chunks. Each eight rows become two
-    // registers, as multiply_add takes its right operand.
+    // What this lane gives ldmatrix for rows 8n to 8n + 15, and two chunks. Each eight rows become two
+    // registers, as mma takes its right operand.
     __device__ uint4 *pair_of_eights(int n, int chunk) {
         const int lane = lane_id();
         return at(8 * n + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2);
@@ -24,7 +24,7 @@ struct SharedRows {
     }
 };
 
-// Two neighbouring sums of multiply_add, rounded to be the left operand of another.
+// Two neighbouring sums of mma, rounded to be the left operand of another.
 template <bool IS_FP16 = false>
 __device__ uint4 as_operand(const float (&left)[4], const float (&right)[4]) {
     auto pair = [](float first, float second) {
@@ -40,9 +40,9 @@ __device__ void multiply_by_rows(float (&sums)[ROWS / 8][4], uint4 a, SharedRows
                                  int first_chunk) {
 #pragma unroll
     for (int n = 0; n < ROWS / 8; n += 2) {
-        const uint4 b = load_matrices(rows.pair_of_eights(n, first_chunk));
-        multiply_add<IS_FP16>(sums[n], a, b.x, b.y);
-        multiply_add<IS_FP16>(sums[n + 1], a, b.z, b.w);
+        const uint4 b = ldmatrix(rows.pair_of_eights(n, first_chunk));
+        mma<IS_FP16>(sums[n], a, b.x, b.y);
+        mma<IS_FP16>(sums[n + 1], a, b.z, b.w);
     }
 }
 
@@ -53,9 +53,9 @@ __device__ void add_weighted_rows(float (&sums)[CHUNKS][4], uint4 weights, Rows 
                                   int first_chunk) {
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
-        const uint4 b = load_matrices_transposed(
-            rows.at(first_row + lane_id() % 16, first_chunk + chunk + lane_id() / 16));
-        multiply_add<IS_FP16>(sums[chunk], weights, b.x, b.y);
-        multiply_add<IS_FP16>(sums[chunk + 1], weights, b.z, b.w);
+        const uint4 b =
+            ldmatrix_trans(rows.at(first_row + lane_id() % 16, first_chunk + chunk + lane_id() / 16));
+        mma<IS_FP16>(sums[chunk], weights, b.x, b.y);
+        mma<IS_FP16>(sums[chunk + 1], weights, b.z, b.w);
     }
 }

@@ -50,7 +50,7 @@ CUtensorMap tensor_map(const CudaDevice *device, const Value *array, int width, 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 // Completes a phase once it has had its arrivals and all the bytes that they announced.
-struct Barrier {
+struct Mbarrier {
     uint64_t state;
 
     // The block must meet before others use it.
@@ -102,13 +102,13 @@ inline __device__ void send_to_peer(uint32_t to, float value, uint32_t barrier) 
                  : "memory");
 }
 
-inline __device__ void arrive_at_peer(Barrier &barrier, int peer) {
+inline __device__ void arrive_at_peer(Mbarrier &barrier, int peer) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(&barrier, peer))
                  : "memory");
 }
 
 // True for one lane of the warp, in a way that the compiler understands.
-inline __device__ bool is_elected() {
+inline __device__ bool elect_one() {
     int elected;
     asm volatile("{\n .reg .pred p;\n elect.sync _|p, 0xffffffff;\n selp.b32 %0, 1, 0, p;\n}"
                  : "=r"(elected));
@@ -116,29 +116,29 @@ inline __device__ bool is_elected() {
 }
 
 // A barrier for some of the block's warps; number 0 is that of __syncthreads.
-inline __device__ void meet(int number, int threads) {
+inline __device__ void named_barrier(int number, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
 // Orders no memory but the setting up of barriers.
-inline __device__ void meet_cluster() {
+inline __device__ void cluster_sync() {
     __syncthreads();
     __cluster_barrier_arrive_relaxed();
     __cluster_barrier_wait();
 }
 
 // After ordinary stores to shared memory, before the barrier that leads to products or copies which read it.
-inline __device__ void publish_to_engines() {
+inline __device__ void fence_proxy_async() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-inline __device__ void prefetch_map(const CUtensorMap &map) {
+inline __device__ void prefetch_tensor_map(const CUtensorMap &map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
 // Starts a copy whose bytes count towards the barrier.
-inline __device__ void copy_box(void *to, const CUtensorMap &map, int column, int row, int layer,
-                                Barrier &barrier, Reuse reuse = Reuse::LIKELY) {
+inline __device__ void tma_load(void *to, const CUtensorMap &map, int column, int row, int layer,
+                                Mbarrier &barrier, Reuse reuse = Reuse::LIKELY) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                  "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
                  "l"(&map), "r"(column), "r"(row), "r"(layer), "r"(shared_address(&barrier)),
@@ -146,7 +146,7 @@ inline __device__ void copy_box(void *to, const CUtensorMap &map, int column, in
                  : "memory");
 }
 
-inline __device__ void copy_box(void *to, const CUtensorMap &map, int column, int row, Barrier &barrier) {
+inline __device__ void tma_load(void *to, const CUtensorMap &map, int column, int row, Mbarrier &barrier) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
                  "[%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
                  "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier))
@@ -154,8 +154,8 @@ inline __device__ void copy_box(void *to, const CUtensorMap &map, int column, in
 }
 
 // For five dimensions, of which it takes the second and third from their starts.
-inline __device__ void copy_deep_box(void *to, const CUtensorMap &map, int column, int fourth, int fifth,
-                                     Barrier &barrier, Reuse reuse) {
+inline __device__ void tma_load_5d(void *to, const CUtensorMap &map, int column, int fourth, int fifth,
+                                   Mbarrier &barrier, Reuse reuse) {
     asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                  "[%0], [%1, {%2, %7, %7, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
                  "l"(&map), "r"(column), "r"(fourth), "r"(fifth), "r"(shared_address(&barrier)),
@@ -164,8 +164,8 @@ inline __device__ void copy_deep_box(void *to, const CUtensorMap &map, int colum
 }
 
 // To the same place in both blocks of a cluster of two, each of which counts the bytes.
-inline __device__ void copy_box_to_pair(void *to, const CUtensorMap &map, int column, int row,
-                                        Barrier &barrier) {
+inline __device__ void tma_load_multicast(void *to, const CUtensorMap &map, int column, int row,
+                                          Mbarrier &barrier) {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
         "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
@@ -174,10 +174,11 @@ inline __device__ void copy_box_to_pair(void *to, const CUtensorMap &map, int co
 }
 
 // An operand of wgmma that starts at some value of a box. A transposed one goes on in the next box.
-struct Operand {
+struct MatrixDescriptor {
     uint64_t bits;
 
-    __device__ Operand(const void *start, int box_bytes = 16, uint64_t between_eights = sizeof(Box<8>)) {
+    __device__ MatrixDescriptor(const void *start, int box_bytes = 16,
+                                uint64_t between_eights = sizeof(Box<8>)) {
         constexpr uint64_t SWIZZLE_128_BYTES = 1;
         bits = (shared_address(start) & 0x3ffff) >> 4 | (uint64_t)box_bytes >> 4 << 16 |
                between_eights >> 4 << 32 | SWIZZLE_128_BYTES << 62;
@@ -187,23 +188,23 @@ struct Operand {
     }
 };
 
-// Products run in the background, from begin_products to the wait for their group. Meanwhile their
+// Products run in the background, from wgmma_fence to the wait for their group. Meanwhile their
 // registers are not to be touched; `pin` keeps the compiler from moving that across a wait.
-inline __device__ void begin_products() {
+inline __device__ void wgmma_fence() {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-inline __device__ void commit_products() {
+inline __device__ void wgmma_commit() {
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 template <int PENDING>
-__device__ void wait_for_products() {
+__device__ void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
 template <int N>
-__device__ void pin(float (&sums)[N][4]) {
+__device__ void fence_accumulators(float (&sums)[N][4]) {
 #pragma unroll
     for (int i = 0; i < 4 * N; i++) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
 }
@@ -240,9 +241,9 @@ __device__ void pin(float (&sums)[N][4]) {
     WGMMA_OF("k32.f32.e4m3.e4m3", SIZE, operands ", 1, 1", "l"(a), "l"(b), "n"(+ADDS))
 
 // sums [64, N] = (ADDS ? sums : 0) + a [64, 16] . b [N, 16]^T, or with 32 columns of FP8. Warp w of the group
-// has rows 16w on, laid out as in multiply_add.
+// has rows 16w on, laid out as in mma.
 template <int N, bool ADDS = true, bool IS_FP8 = false>
-__device__ void group_multiply(float (&sums)[N / 8][4], uint64_t a, uint64_t b) {
+__device__ void wgmma(float (&sums)[N / 8][4], uint64_t a, uint64_t b) {
     WGMMA_OF_BOXES(8, "%4, %5, %6");
     WGMMA_OF_BOXES(16, "%8, %9, %10");
     WGMMA_OF_BOXES(32, "%16, %17, %18");
@@ -255,7 +256,7 @@ __device__ void group_multiply(float (&sums)[N / 8][4], uint64_t a, uint64_t b) 
 
 // sums [64, N] += a [64, 16], from registers, . b [16, N]
 template <int N>
-__device__ void group_multiply(float (&sums)[N / 8][4], uint4 a, uint64_t b) {
+__device__ void wgmma(float (&sums)[N / 8][4], uint4 a, uint64_t b) {
     if constexpr (N == 64)
         WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
     if constexpr (N == 128)
@@ -266,7 +267,7 @@ __device__ void group_multiply(float (&sums)[N / 8][4], uint4 a, uint64_t b) {
 }
 
 #else
-struct Barrier {
+struct Mbarrier {
     uint64_t state;
 };
 #endif

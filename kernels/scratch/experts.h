@@ -1,4 +1,4 @@
-// What the CUDA kernels of project_experts keep between them.
+// What the CUDA kernels of moe keep between them.
 #pragma once
 
 #include "kernels/ops.h"

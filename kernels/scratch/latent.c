@@ -2,9 +2,9 @@
 
 #include "base/carver.h"
 
-LatentWork latent_work_lay_out(void *memory, const WorkLimits *sizes) {
+MlaWork latent_work_lay_out(void *memory, const WorkLimits *sizes) {
     enum { EXPANDED_A_TOKEN = 2 }; // positions, at least
-    LatentWork work = {0};
+    MlaWork work = {0};
     Carver carver = {memory, &work.bytes};
     size_t tokens = sizes->tokens, split_heads = LATENT_SPLIT_HEADS + (size_t)sizes->spans * sizes->heads;
     work.compressed = carve(carver, tokens * sizes->query_rank, sizeof(Bf16));

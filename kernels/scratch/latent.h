@@ -21,7 +21,7 @@ typedef struct {
     Bf16 *means;        // [splits, heads, latent_rank]
     float *log_weights; // [splits, heads]
     Bf16 *expanded;     // keys and values of all heads; it goes on to the end of Scratch.work
-} LatentWork;
+} MlaWork;
 
 // With no memory, it only counts.
-LatentWork latent_work_lay_out(void *memory, const WorkLimits *sizes);
+MlaWork latent_work_lay_out(void *memory, const WorkLimits *sizes);

@@ -5,7 +5,7 @@
 static size_t most_work_bytes(const WorkLimits *limits) {
     size_t tokens = limits->tokens, product = tokens * limits->width * sizeof(Bf16);
     size_t experts =
-        experts_work_lay_out(NULL, limits->routing.count ? tokens : 0, limits->stream_width, &limits->routing)
+        experts_work_lay_out(NULL, limits->routing.count ? tokens : 0, limits->hidden_size, &limits->routing)
             .bytes;
     size_t delta_net = delta_work_lay_out(NULL, tokens, &limits->delta_net).bytes;
     size_t latent = limits->latent_rank ? latent_work_lay_out(NULL, limits).bytes : 0;
@@ -13,7 +13,7 @@ static size_t most_work_bytes(const WorkLimits *limits) {
 }
 
 static size_t fp8_work_bytes(const WorkLimits *limits) {
-    size_t widened = limits->tokens > MOST_FP8_ROWS ? limits->stream_width * sizeof(Bf16) : 0;
+    size_t widened = limits->tokens > MOST_FP8_ROWS ? limits->hidden_size * sizeof(Bf16) : 0;
     return limits->has_fp8_weights * MAX(widened, (size_t)limits->tokens) * limits->width;
 }
 

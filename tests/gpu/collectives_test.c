@@ -14,8 +14,8 @@ typedef struct {
     Link link;
     Transport *transports[2]; // one shot and two
     Bf16 *pool;               // terms are cut from it
-    Stream stream;
-    Norm norm;
+    Residual residual;
+    RmsNorm norm;
     float *gathered, *staging;
     char *delay;
 } Rank;
@@ -32,8 +32,8 @@ static void open_rank(Rank *rank, int number) {
     *rank = (Rank){
         .link = {device, .width = WIDTH, .watch = claim_staging(&claim, 1, sizeof(struct Watch))},
         .pool = claim_memory(&claim, POOL, sizeof(Bf16)),
-        .stream = {claim_memory(&claim, STREAM_VALUES, sizeof(float)),
-                   .normed = claim_memory(&claim, STREAM_VALUES, sizeof(Bf16))},
+        .residual = {claim_memory(&claim, STREAM_VALUES, sizeof(float)),
+                     .normed = claim_memory(&claim, STREAM_VALUES, sizeof(Bf16))},
         .gathered = claim_memory(&claim, POOL, sizeof(float)),
         .staging = claim_staging(&claim, POOL, sizeof(float)),
         .delay = claim_memory(&claim, 2, DELAY_VALUES),
@@ -41,10 +41,10 @@ static void open_rank(Rank *rank, int number) {
     CHECK(!claim.failed, "out of memory");
     rank->link.watch->patience = 10;
     rank->link.watch->stalled = 0;
-    rank->norm = (Norm){rank->pool, .epsilon = 1};
+    rank->norm = (RmsNorm){rank->pool, .epsilon = 1};
     for (int i = 0; i < POOL; i++) ((Bf16 *)rank->staging)[i] = bf16_from_float(pool_value(number, i));
     device->ops->copy(device, rank->pool, rank->staging, POOL * sizeof(Bf16));
-    device->ops->fill_random(device, (Bf16 *)rank->stream.residual, 2 * STREAM_VALUES, 0, 0, 0);
+    device->ops->fill_random(device, (Bf16 *)rank->residual.values, 2 * STREAM_VALUES, 0, 0, 0);
 }
 
 static void connect_ranks(Rank *ranks, int count, bool in_host_memory) {
@@ -83,10 +83,10 @@ static void sum_once(Rank *ranks, int count, Random *random, const float *pool_s
         if (i == late)
             rank->link.device->ops->copy(rank->link.device, rank->delay, rank->delay + DELAY_VALUES,
                                          DELAY_VALUES);
-        rank->stream.rows = rows;
-        rank->stream.width = width;
-        rank->transports[shots]->add_norm(rank->transports[shots], &rank->stream, rank->pool + offset,
-                                          &rank->norm);
+        rank->residual.rows = rows;
+        rank->residual.hidden_size = width;
+        rank->transports[shots]->add_rmsnorm(rank->transports[shots], &rank->residual, rank->pool + offset,
+                                             &rank->norm);
     }
     for (int i = 0; i < rows * width; i++) wanted[i] += pool_sums[offset + i];
 }
@@ -124,7 +124,7 @@ static void check_ranks(int count, bool in_host_memory, int rounds) {
         if (round % ROUNDS_A_CHECK && round < rounds) continue;
         check_gather(ranks, count, &random);
         for (int r = 0; r < count; r++) {
-            const float *got = download(&ranks[r], ranks[r].stream.residual, STREAM_VALUES);
+            const float *got = download(&ranks[r], ranks[r].residual.values, STREAM_VALUES);
             for (int i = 0; i < STREAM_VALUES; i++)
                 CHECK(got[i] == wanted[i], "rank %d of %d by round %d: value %d is %g, not %g", r, count,
                       round, i, got[i], wanted[i]);

@@ -27,7 +27,7 @@ typedef struct {
     Device *device;
     Comm *comm;
     Bf16 *normed;
-    Norm norm;
+    RmsNorm norm;
     // For each round of a burst: what this rank gives and gets, on the device and in staging memory.
     struct {
         void *given, *staged;
@@ -67,8 +67,8 @@ static void enqueue(const Rank *rank, int round) {
         for (int i = 0; i < rows * WIDTH; i++) ((Bf16 *)staged)[i] = bf16_from_float(value_at(round, own, i));
         device->ops->copy(device, given, staged, count * sizeof(Bf16));
         device->ops->fill_random(device, (Bf16 *)got, 2 * count, 0, 0, 0);
-        Stream stream = {got, rank->normed, rows, .width = WIDTH};
-        comm_add_norm(rank->comm, &stream, given, &rank->norm);
+        Residual residual = {got, rank->normed, rows, .hidden_size = WIDTH};
+        comm_all_reduce_add_rmsnorm(rank->comm, &residual, given, &rank->norm);
     }
     device->ops->copy(device, rank->slots[round % BURST].fetched, got, count * sizeof *got);
 }
@@ -117,7 +117,7 @@ static void claim_buffers(Rank *rank) {
     Bf16 *gain = claim_memory(&claim, WIDTH, sizeof(Bf16));
     INVARIANT(!claim.failed);
     rank->device->ops->fill_random(rank->device, gain, WIDTH, 0, 1, 0);
-    rank->norm = (Norm){gain, .epsilon = 1};
+    rank->norm = (RmsNorm){gain, .epsilon = 1};
 }
 
 // A burst is enqueued without waiting, so a quick rank runs as far ahead as the transport lets it.

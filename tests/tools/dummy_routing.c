@@ -8,11 +8,11 @@
 
 enum { TOKENS = 128 };
 
-static void count_favourites(Device *device, Bf16 *out, Bf16 *gated, Stream *in, const Experts *experts,
-                             const Batch *batch, const Norm *norm) {
+static void count_favourites(Device *device, Bf16 *out, Bf16 *gated, Residual *in, const Experts *experts,
+                             const Batch *batch, const RmsNorm *norm) {
     size_t outputs = experts->router.outputs;
     float *logits = NEW(float, TOKENS *outputs);
-    cpu_project_logits(device, logits, in, &experts->router);
+    cpu_gemm_logits(device, logits, in, &experts->router);
     bool seen[MAX_EXPERTS] = {0};
     int count = 0;
     for (const float *row = logits; row < logits + TOKENS * outputs; row += outputs) {
@@ -23,14 +23,14 @@ static void count_favourites(Device *device, Bf16 *out, Bf16 *gated, Stream *in,
     }
     printf("%d\n", count);
     free(logits);
-    cpu_project_experts(device, out, gated, in, experts, batch, norm);
+    cpu_moe(device, out, gated, in, experts, batch, norm);
 }
 
 int main(int count, char **arguments) {
     INVARIANT(count == 2);
     Device *device = cpu_device_open();
     Ops counting = *device->ops;
-    counting.project_experts = count_favourites;
+    counting.moe = count_favourites;
     device->ops = &counting;
 
     Error error;

@@ -14,7 +14,7 @@ static struct Copies {
         size_t bytes;
     } items[2]; // values and scales
     int count;
-} unmarked, marked[DEVICE_MARKS];
+} unmarked, marked[DEVICE_EVENTS];
 
 static void copy_later(Device *device, void *to, const void *from, size_t bytes) {
     (void)device;
@@ -37,7 +37,7 @@ static void mark(Device *device, int number) {
         marked[number] = unmarked;
         unmarked.count = 0;
     } else {
-        for (int i = 0; i < DEVICE_MARKS; i++) reach(device, i);
+        for (int i = 0; i < DEVICE_EVENTS; i++) reach(device, i);
     }
 }
 
@@ -73,8 +73,8 @@ int main(int count, char **arguments) {
     Device *device = cpu_device_open();
     Ops staged = *device->ops;
     staged.copy = copy_later;
-    staged.mark = mark;
-    staged.reached = reach;
+    staged.record_event = mark;
+    staged.event_done = reach;
     device->is_gpu = strcmp(mode, "staged") == 0;
     if (device->is_gpu) device->ops = &staged;
 

@@ -21,16 +21,16 @@ static bool rounds_to(double exact, Bf16 got) {
     return fabs(bf16_to_float(got) - exact) <= fabs(exact) * 0x1p-8 + 1e-5;
 }
 
-static void test_matmul(Device *device, int rows, int outputs, int inputs) {
+static void test_gemm(Device *device, int rows, int outputs, int inputs) {
     Linear linear = {random_array(device, outputs * inputs, 1), random_array(device, outputs, 2),
                      .outputs = outputs, .inputs = inputs};
     Bf16 *in = random_array(device, rows * inputs, 3), *out = random_array(device, rows * outputs, 4);
     Bf16 *alone = random_array(device, outputs, 5);
     ((Cpu *)device)->threads = 3;
-    device->ops->matmul(device, out, in, rows, &linear);
+    device->ops->gemm(device, out, in, rows, &linear);
     ((Cpu *)device)->threads = 1;
     for (int row = 0; row < rows; row++) {
-        device->ops->matmul(device, alone, in + row * inputs, 1, &linear);
+        device->ops->gemm(device, alone, in + row * inputs, 1, &linear);
         for (int i = 0; i < outputs; i++) {
             double exact =
                 dot(in + row * inputs, linear.weight + i * inputs, inputs) + bf16_to_float(linear.bias[i]);
@@ -98,9 +98,9 @@ static void test_attention(Device *device, int group, int size, int window) {
 
 int main(void) {
     Device *device = cpu_device_open();
-    test_matmul(device, 1, 1, 8);
-    test_matmul(device, 5, 67, 24);
-    test_matmul(device, 100, 259, 136);
+    test_gemm(device, 1, 1, 8);
+    test_gemm(device, 5, 67, 24);
+    test_gemm(device, 100, 259, 136);
     test_attention(device, 1, 16, 0);
     test_attention(device, 2, 256, 1);
     test_attention(device, 7, 48, 70);

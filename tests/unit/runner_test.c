@@ -10,7 +10,7 @@
 enum { SEQUENCES = 300, PROMPT = 3, STEPS = 4, BLOCK_SIZE = 2, BLOCKS_EACH = 3, TOP = 2 };
 enum { VOCABULARY = 50, MASK_KINDS = 4 };
 
-struct Recording {
+struct Graph {
     Batch batch;
     const int32_t *rows;
     int count;
@@ -22,21 +22,21 @@ static struct {
     const Ops *cpu;
     Ops ops;
     Runner *runner;
-    Recording latest, kept[64];
+    Graph latest, kept[64];
     int kept_count, replays, samples;
 } recorder;
 
-static void note_embed(Device *device, Bf16 *out, Stream *stream, const Linear *table, int first_id,
+static void note_embed(Device *device, Bf16 *out, Residual *residual, const Linear *table, int first_id,
                        const Batch *batch) {
-    recorder.latest = (Recording){.batch = *batch};
-    recorder.cpu->embed(device, out, stream, table, first_id, batch);
+    recorder.latest = (Graph){.batch = *batch};
+    recorder.cpu->embed(device, out, residual, table, first_id, batch);
 }
 
-static void note_pick_norm(Device *device, Stream *out, const Stream *in, const int32_t *rows,
-                           const Norm *norm) {
+static void note_pick_norm(Device *device, Residual *out, const Residual *in, const int32_t *rows,
+                           const RmsNorm *norm) {
     recorder.latest.rows = rows;
     recorder.latest.count = out->rows;
-    recorder.cpu->pick_norm(device, out, in, rows, norm);
+    recorder.cpu->pick_rmsnorm(device, out, in, rows, norm);
 }
 
 static void note_sample(Device *device, int32_t *tokens, const float *logits, int rows, int vocabulary,
@@ -47,18 +47,18 @@ static void note_sample(Device *device, int32_t *tokens, const float *logits, in
     recorder.cpu->sample(device, tokens, logits, rows, vocabulary, draws, batch);
 }
 
-static void begin_recording(Device *device) {
+static void begin_capture(Device *device) {
     (void)device;
 }
 
-static Recording *end_recording(Device *device) {
+static Graph *end_capture(Device *device) {
     (void)device;
     CHECK(recorder.kept_count < (int)COUNT_OF(recorder.kept));
     recorder.kept[recorder.kept_count] = recorder.latest;
     return &recorder.kept[recorder.kept_count++];
 }
 
-static void replay(Device *device, Recording *step) {
+static void replay(Device *device, Graph *step) {
     const Runner *runner = recorder.runner;
     model_forward(runner->model, &step->batch);
     model_logits(runner->model, &step->batch, step->rows, step->count, runner->logits);
@@ -73,11 +73,11 @@ static Runner *open_runner(const char *folder, bool enforce_eager) {
     recorder.cpu = device->ops;
     recorder.ops = *device->ops;
     recorder.ops.embed = note_embed;
-    recorder.ops.pick_norm = note_pick_norm;
+    recorder.ops.pick_rmsnorm = note_pick_norm;
     recorder.ops.sample = note_sample;
-    recorder.ops.begin_recording = begin_recording;
-    recorder.ops.end_recording = end_recording;
-    recorder.ops.replay = replay;
+    recorder.ops.begin_capture = begin_capture;
+    recorder.ops.end_capture = end_capture;
+    recorder.ops.launch_graph = replay;
     device->ops = &recorder.ops;
     device->is_gpu = true;
     EngineOptions options = {

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "kernels/cuda/attention/fp8_cache.cuh"
-#include "kernels/cuda/shared_rows.cuh"
 #include "kernels/cuda/attention/spans.cuh"
+#include "kernels/cuda/shared_rows.cuh"
 
 // Calls launcher(d), where d() is the D that serves a head size.
 template <typename Launcher>
@@ -60,8 +60,8 @@ __device__ void copy_positions(KeysAndValues<D, KEYS> &tile, int first_row, cons
         int i = first + lane_id() / CHUNKS;
         const size_t offset = (size_t)__shfl_sync(ALL_LANES, own_row, i) * row_bytes;
         bool valid = first_position + i < end && chunk * CHUNK < attention.head_size;
-        copy_chunk(tile.keys.at(first_row + i, chunk), keys + offset, valid, reuse);
-        copy_chunk(tile.values.at(first_row + i, chunk), values + offset, valid, reuse);
+        cp_async_16(tile.keys.at(first_row + i, chunk), keys + offset, valid, reuse);
+        cp_async_16(tile.values.at(first_row + i, chunk), values + offset, valid, reuse);
     }
 }
 
@@ -146,13 +146,13 @@ struct RunningSoftmax {
             for (int i = 0; i < 2 * N; i++) best = fmaxf(best, scores[m][i / 2][2 * half + i % 2]);
             best = scale * reduce_lanes<4>(best, Largest());
             const float peak = best > peaks[m][half] + PEAK_SLACK ? best : peaks[m][half];
-            fades[m][half] = power_of_two(peaks[m][half] - peak);
+            fades[m][half] = exp2_approx(peaks[m][half] - peak);
             peaks[m][half] = peak;
             weights[m][half] *= fades[m][half];
 #pragma unroll
             for (int i = 0; i < 2 * N; i++) {
                 float &score = scores[m][i / 2][2 * half + i % 2];
-                weights[m][half] += score = power_of_two(score * scale - peak);
+                weights[m][half] += score = exp2_approx(score * scale - peak);
             }
         }
     }

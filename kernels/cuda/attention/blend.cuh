@@ -16,7 +16,7 @@ struct Blend {
 #pragma unroll
         for (int i = -1; i < COUNT; i++) {
             const Blend other = i < 0 ? *this : part(i);
-            const float share = power_of_two(other.peak - all.peak);
+            const float share = exp2_approx(other.peak - all.peak);
             all.weight += share * other.weight;
             all.sum = {all.sum.x + share * other.sum.x, all.sum.y + share * other.sum.y,
                        all.sum.z + share * other.sum.z, all.sum.w + share * other.sum.w};

@@ -6,9 +6,9 @@
 // size serves any mix. A block's warps split each tile of keys, and each has its own ring of copies, which
 // fills before the kernel waits for its queries. Where blocks share an item, the first, for which it comes
 // last, collects the others' results in order.
+#include "kernels/cuda/attention/blend.cuh"
 #include "kernels/cuda/attention/heads.cuh"
 #include "kernels/cuda/attention/tile.cuh"
-#include "kernels/cuda/attention/blend.cuh"
 #include "kernels/cuda/polling.cuh"
 
 constexpr int WARPS = 4, THREADS = WARPS * WARP;
@@ -146,7 +146,7 @@ static __device__ void prepare_token(Block &block, const Decode &job, const Segm
         const int number = row < 0 ? segment.kv_head : segment.first_head + row;
         return RawChunk::load(attention, qkv + head_start(attention, kind_of(row), number), chunk);
     };
-    wait_for_inputs();
+    pdl_wait();
     int row = threadIdx.x / Block::CHUNKS - 2;
     RawChunk raw = load(row), next = load(row + HEADS);
 #pragma unroll 1
@@ -283,7 +283,7 @@ static __device__ void zero_padding_rows(const Decode &job) {
     int chunks = job.attention.heads * job.attention.head_size / CHUNK;
     for (int token = blockIdx.x; token < job.batch.decode_count; token += gridDim.x) {
         if (job.batch.spans[token].length) continue;
-        wait_for_inputs();
+        pdl_wait();
         for (int i = threadIdx.x; i < chunks; i += blockDim.x)
             ((uint4 *)job.out)[(size_t)token * chunks + i] = {};
     }
@@ -296,7 +296,7 @@ static __global__ __launch_bounds__(THREADS, Block::D == 64 ? 4 : Block::MOST_BL
     Block &block = shared_as<Block>();
     auto &ring = block.rings[warp_id()];
     const int first_key = Block::WARP_KEYS * warp_id(); // of each tile
-    let_next_kernel_start();
+    pdl_launch_dependents();
     Segments<Block> segments(job), segments_ahead = segments;
     Segment ahead = {};
     int stage = 0;
@@ -306,7 +306,7 @@ static __global__ __launch_bounds__(THREADS, Block::D == 64 ? 4 : Block::MOST_BL
                                    ahead.begin + first_key, ahead.length - 1, Reuse::NONE);
             ahead.begin += Block::TILE_KEYS;
         }
-        commit_copies();
+        cp_async_commit();
         stage = stage + 1 == Block::STAGES ? 0 : stage + 1;
     };
 #pragma unroll 1
@@ -325,7 +325,7 @@ static __global__ __launch_bounds__(THREADS, Block::D == 64 ? 4 : Block::MOST_BL
         prepare_token(block, job, segment);
         RunningSoftmax<Block::D, 1> softmax;
         for (int tile = segment.begin;; tile += Block::TILE_KEYS) {
-            wait_for_copies<Block::STAGES - 1>();
+            cp_async_wait<Block::STAGES - 1>();
             __syncwarp();
             attend_to_tile(softmax, block, ring[stage].tile, job.attention.scale,
                            segment.length - 1 - tile - first_key);
@@ -345,7 +345,7 @@ static __global__ __launch_bounds__(THREADS, Block::D == 64 ? 4 : Block::MOST_BL
         __syncthreads();
         refill();
     }
-    wait_for_inputs(); // a block with no work holds its place, as those of the products do
+    pdl_wait(); // a block with no work holds its place, as those of the products do
 }
 
 void empty_mail(CudaDevice *device) {

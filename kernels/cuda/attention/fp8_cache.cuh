@@ -31,8 +31,7 @@ struct Fp8Eight {
 
     __device__ uint4 widened() const {
         const uint32_t growth = pack(FP8_SHRINK, FP8_SHRINK), scales = pack(scale, scale);
-        return widen_fp8(values,
-                         [&](uint32_t pair) { return multiply_pairs(multiply_pairs(pair, growth), scales); });
+        return widen_fp8(values, [&](uint32_t pair) { return mul_bf16x2(mul_bf16x2(pair, growth), scales); });
     }
 };
 
@@ -88,7 +87,7 @@ struct Fp8Rows : SharedRows<D / 2, ROWS> {
 
     // Lane i names the cache's row for row i. Those from `count` on become zeros.
     __device__ void fetch(const Fp8Cache &cache, uint32_t own_row, int count, Reuse reuse) {
-        if (lane_id() < ROWS) copy_word(&scales[lane_id()], cache.scale(own_row), lane_id() < count);
+        if (lane_id() < ROWS) cp_async_4(&scales[lane_id()], cache.scale(own_row), lane_id() < count);
         if (!cache.has_whole_chunks()) return fetch_words(cache, own_row, count);
         const uint32_t own_chunk = (uint4 *)cache.values(own_row) - (uint4 *)cache.memory;
 #pragma unroll
@@ -97,7 +96,7 @@ struct Fp8Rows : SharedRows<D / 2, ROWS> {
             const int row = first / CHUNKS + rest / CHUNKS, chunk = rest % CHUNKS;
             const uint4 *from = (uint4 *)cache.memory + (__shfl_sync(ALL_LANES, own_chunk, row) + chunk);
             if (row < ROWS)
-                copy_chunk(this->at(row, chunk), from, row < count && chunk * FP8_CHUNK < cache.size, reuse);
+                cp_async_16(this->at(row, chunk), from, row < count && chunk * FP8_CHUNK < cache.size, reuse);
         }
     }
 
@@ -119,7 +118,7 @@ struct Fp8Rows : SharedRows<D / 2, ROWS> {
             const Fp8 *from = cache.values(__shfl_sync(ALL_LANES, own_row, row));
 #pragma unroll 1
             for (int i = 4 * lane_id(); i < D; i += 4 * WARP)
-                copy_word(&this->pair(row, i / 2), from + i, row < count && i < cache.size);
+                cp_async_4(&this->pair(row, i / 2), from + i, row < count && i < cache.size);
         }
     }
 };

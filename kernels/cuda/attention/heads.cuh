@@ -53,10 +53,10 @@ struct Rotation {
 #pragma unroll 1
         for (int i = threadIdx.x; i < D; i += blockDim.x) {
             const int own = min(i, attention.head_size - 1), partner = partner_of(attention, own);
-            auto gains = [&](const Norm &norm) {
+            auto gains = [&](const RmsNorm &norm) {
                 if (!norm.gain) return float2{1, 1};
-                return float2{norm.zero_centred + widen(norm.gain[own]),
-                              norm.zero_centred + widen(norm.gain[partner])};
+                return float2{norm.zero_centred + to_float(norm.gain[own]),
+                              norm.zero_centred + to_float(norm.gain[partner])};
             };
             const float2 both[] = {gains(attention.q_norm), gains(attention.k_norm)},
                          turn =

@@ -21,14 +21,14 @@ static __global__ __launch_bounds__(2 * THREADS) void rotate_and_store(Bf16 *qkv
                                                                        const Batch batch) {
     constexpr int CHUNKS = D / CHUNK, HEADS = 2 * THREADS / CHUNKS, AT_ONCE = 3;
     __shared__ Rotation<D> rotation;
-    let_next_kernel_start();
+    pdl_launch_dependents();
     const int token = batch.decode_count + blockIdx.x, slot = batch.slots[token],
               position = batch.positions[token], chunk = threadIdx.x % CHUNKS;
     // Or else ends a block, where nothing is left to zero.
     const bool ends_span = token == batch.token_count - 1 || batch.slots[token + 1] != slot + 1;
     const int first_value = attention.heads + attention.kv_heads, heads = first_value + attention.kv_heads;
     qkv += token * qkv_width(attention);
-    wait_for_inputs();
+    pdl_wait();
 #pragma unroll 1
     for (int first = 0; first < heads; first += AT_ONCE * HEADS) {
         struct {
@@ -67,9 +67,9 @@ static __global__ __launch_bounds__(STAGED_BOX *WARP) void widen_cache(const __g
     constexpr int CHUNKS = D / CHUNK;
     const Attention &attention = job.attention;
     const Fp8Cache cache = fp8_cache_of(attention, job.batch);
-    let_next_kernel_start();
+    pdl_launch_dependents();
     const StagedSpans staged(job.staging, job.batch);
-    wait_for_inputs();
+    pdl_wait();
     for (int number = blockIdx.x;; number += gridDim.x) {
         const StagedSpans::Run run = staged.find_run(job.batch, number, STAGED_BOX);
         if (run.rows == 0) return;
@@ -153,11 +153,11 @@ struct ExpandedSource {
 #pragma unroll
         for (int i = 0; i < CHUNKS; i += ROW_THREADS) {
             const int chunk = i + threadIdx.x % ROW_THREADS;
-            copy_chunk(stages[stage].keys.at(row, chunk), own + chunk * CHUNK, exists);
-            copy_chunk(stages[stage].values.at(row, chunk), own + D + chunk * CHUNK, exists);
+            cp_async_16(stages[stage].keys.at(row, chunk), own + chunk * CHUNK, exists);
+            cp_async_16(stages[stage].values.at(row, chunk), own + D + chunk * CHUNK, exists);
             if (i < SHARED_SIZE / CHUNK)
-                copy_chunk(stages[stage].keys.at(row, CHUNKS + chunk),
-                           all + job.shared_column() + chunk * CHUNK, exists);
+                cp_async_16(stages[stage].keys.at(row, CHUNKS + chunk),
+                            all + job.shared_column() + chunk * CHUNK, exists);
         }
     }
 
@@ -185,14 +185,14 @@ static __device__ void attend_to_tile(RunningSoftmax<D, TILES> &softmax, Queries
         uint4 q[TILES];
 #pragma unroll
         for (int m = 0; m < TILES; m++)
-            q[m] = load_matrices(queries.at(first_row + 16 * m + lane % 16, chunk + lane / 16));
+            q[m] = ldmatrix(queries.at(first_row + 16 * m + lane % 16, chunk + lane / 16));
 #pragma unroll
         for (int n = 0; n < KEYS / 8; n += 2) {
-            uint4 k = load_matrices(tile.keys.pair_of_eights(n, chunk));
+            uint4 k = ldmatrix(tile.keys.pair_of_eights(n, chunk));
 #pragma unroll
             for (int m = 0; m < TILES; m++) {
-                multiply_add(scores[m][n], q[m], k.x, k.y);
-                multiply_add(scores[m][n + 1], q[m], k.z, k.w);
+                mma(scores[m][n], q[m], k.x, k.y);
+                mma(scores[m][n + 1], q[m], k.z, k.w);
             }
         }
     }
@@ -206,11 +206,11 @@ static __device__ void attend_to_tile(RunningSoftmax<D, TILES> &softmax, Queries
         for (int m = 0; m < TILES; m++) odds[m] = as_operand(scores[m][n], scores[m][n + 1]);
 #pragma unroll
         for (int chunk = 0; chunk < D / CHUNK; chunk += 2) {
-            uint4 v = load_matrices_transposed(tile.values.at(8 * n + lane % 16, chunk + lane / 16));
+            uint4 v = ldmatrix_trans(tile.values.at(8 * n + lane % 16, chunk + lane / 16));
 #pragma unroll
             for (int m = 0; m < TILES; m++) {
-                multiply_add(softmax.outputs[m][chunk], odds[m], v.x, v.y);
-                multiply_add(softmax.outputs[m][chunk + 1], odds[m], v.z, v.w);
+                mma(softmax.outputs[m][chunk], odds[m], v.x, v.y);
+                mma(softmax.outputs[m][chunk + 1], odds[m], v.z, v.w);
             }
         }
     }
@@ -224,12 +224,12 @@ static __device__ void attend_piece(PrefillBlock<Source> &block, const Prefill &
     const int key_size = job.attention.head_size + Source::KEY_SIZE - Source::D;
     auto fetch = [&](int stage, int key) {
         if (key < piece.end) block.source.fetch(job, piece, stage, key);
-        commit_copies();
+        cp_async_commit();
     };
     for (int i = threadIdx.x; i < Block::ROWS * CHUNKS; i += THREADS) {
         const int row = i / CHUNKS, chunk = i % CHUNKS;
         const Bf16 *head = pieces.head_of(piece, min(row, piece.rows - 1), job.queries);
-        copy_chunk(block.queries.at(row, chunk), head + chunk * CHUNK, chunk * CHUNK < key_size);
+        cp_async_16(block.queries.at(row, chunk), head + chunk * CHUNK, chunk * CHUNK < key_size);
     }
     fetch(0, piece.begin);
 
@@ -237,7 +237,7 @@ static __device__ void attend_piece(PrefillBlock<Source> &block, const Prefill &
     const int warp_row = warp_id() * Block::WARP_ROWS;
 #pragma unroll 1
     for (int key = piece.begin, stage = 0; key < piece.end; key += Source::KEYS, stage ^= 1) {
-        wait_for_copies<0>();
+        cp_async_wait<0>();
         __syncthreads();
         auto &tile = block.source.tile(stage);
         fetch(stage ^ 1, key + Source::KEYS);
@@ -245,19 +245,19 @@ static __device__ void attend_piece(PrefillBlock<Source> &block, const Prefill &
                        piece.needs_mask(key, Source::KEYS),
                        [&](int row) { return pieces.keys_seen(piece, warp_row + row, key); });
     }
-    wait_for_copies<0>(); // a padding span never entered the loop
+    cp_async_wait<0>(); // a padding span never entered the loop
     job.write(softmax, pieces, piece, warp_row);
 }
 
 // Bound by the tensor cores.
 template <typename Source>
 static __global__ __launch_bounds__(THREADS, 2) void attend_rows(const __grid_constant__ Prefill job) {
-    let_next_kernel_start();
+    pdl_launch_dependents();
     const Pieces pieces = {job.attention, job.batch, PrefillBlock<Source>::ROWS,
                            StagedSpans(job.staging, job.batch), Source::IS_STAGED};
     for (int number = blockIdx.x;; number += gridDim.x) {
         const Piece piece = pieces.find(number);
-        wait_for_inputs();
+        pdl_wait();
         if (piece.rows == 0) return;
         __syncthreads();
         attend_piece(shared_as<PrefillBlock<Source>>(), job, pieces, piece);

@@ -10,7 +10,7 @@
 // Guards slots that a feeder fills and the warpgroups empty, in turn. Turns count from the kernel's start.
 template <int STAGES>
 struct RingBarriers {
-    Barrier filled[STAGES], emptied[STAGES];
+    Mbarrier filled[STAGES], emptied[STAGES];
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     __device__ void set_up(int reading_warps) {
@@ -20,7 +20,7 @@ struct RingBarriers {
         emptied[turn % STAGES].wait(turn / STAGES - 1);
     }
     // A feeder's whole warp calls it, then starts copies of that many bytes.
-    __device__ Barrier &begin_filling(unsigned turn, unsigned bytes) {
+    __device__ Mbarrier &begin_filling(unsigned turn, unsigned bytes) {
         wait_for_room(turn);
         if (lane_id() == 0) filled[turn % STAGES].arrive_expecting(bytes);
         __syncwarp();
@@ -68,16 +68,16 @@ static __device__ int first_key(const Piece &piece) {
 template <typename Block>
 static __device__ void feed_queries(Block &block, const HopperPrefill &job, const Pieces &pieces) {
     const int count = pieces.count();
-    wait_for_inputs();
+    pdl_wait();
     for (unsigned turn = 0, number = blockIdx.x;; turn++) {
         const Piece piece = pieces.find(number);
         if (lane_id() == 0) block.pieces[turn % Block::STAGES] = piece;
         block.piece_ring.begin_filling(turn, 0);
         if (piece.rows == 0) return;
-        Barrier &filled =
+        Mbarrier &filled =
             block.query_ring.begin_filling(turn, job.piece_rows * Block::KEY_SIZE * sizeof(Bf16));
         if (lane_id() < Block::KEY_SIZE / BOX_WIDTH) {
-            copy_box(&block.queries[turn % Block::QUERY_STAGES][lane_id()], job.query_map,
+            tma_load(&block.queries[turn % Block::QUERY_STAGES][lane_id()], job.query_map,
                      lane_id() * BOX_WIDTH, piece.kv_head * pieces.group,
                      piece.first_token + piece.first_row / pieces.group, filled);
         }
@@ -97,7 +97,7 @@ static __device__ void feed_cache(Block &block, const HopperPrefill &job, bool v
     const int boxes = (values ? Block::D : Block::KEY_SIZE) / BOX_WIDTH,
               row = lane_id() / BOX_LANES * job.box_rows;
     auto &ring = values ? block.value_ring : block.key_ring;
-    wait_for_inputs();
+    pdl_wait();
     for (unsigned turn = 0, tile = 0;; turn++) {
         block.piece_ring.wait(turn);
         const Piece piece = block.pieces[turn % Block::STAGES];
@@ -115,12 +115,12 @@ static __device__ void feed_cache(Block &block, const HopperPrefill &job, bool v
                                        piece.kv_head) +
                                    values * batch.block_size;
             }
-            Barrier &filled = ring.begin_filling(tile, boxes * sizeof(Box<KEYS>));
+            Mbarrier &filled = ring.begin_filling(tile, boxes * sizeof(Box<KEYS>));
             Box<KEYS> *to = values ? block.values[tile % Block::STAGES] : block.keys[tile % Block::STAGES];
             for (int box = lane_id() % BOX_LANES; box < boxes && row < KEYS; box += BOX_LANES) {
                 const int column =
                     box < Block::D / BOX_WIDTH ? first_column + box * BOX_WIDTH : job.shared_column();
-                copy_box(to[box].values[row], job.cache_map, column, source, filled);
+                tma_load(to[box].values[row], job.cache_map, column, source, filled);
             }
         }
     }
@@ -139,7 +139,7 @@ struct Attender {
     uint4 odds[KEYS / 16];
 
     __device__ void take_turn() const {
-        meet(1 + group, 2 * WARPGROUP);
+        named_barrier(1 + group, 2 * WARPGROUP);
     }
     __device__ void pass_turn() const {
         asm volatile("bar.arrive %0, %1;" ::"r"(group + 1 == Block::GROUPS ? 1 : group + 2),
@@ -147,48 +147,48 @@ struct Attender {
                      : "memory");
     }
 
-    __device__ void start_scores(const Operand &queries) {
-        const Operand keys(block.keys[tile % STAGES]);
-        begin_products();
-        group_multiply<KEYS, false>(scores[0], queries.bits, keys.bits);
+    __device__ void start_scores(const MatrixDescriptor &queries) {
+        const MatrixDescriptor keys(block.keys[tile % STAGES]);
+        wgmma_fence();
+        wgmma<KEYS, false>(scores[0], queries.bits, keys.bits);
 #pragma unroll
         for (int k = 16; k < Block::KEY_SIZE; k += 16) {
             int box = k / BOX_WIDTH * BOX_WIDTH, column = k % BOX_WIDTH;
-            group_multiply<KEYS, true>(scores[0], queries.after(box * Block::ROWS + column),
-                                       keys.after(box * KEYS + column));
+            wgmma<KEYS, true>(scores[0], queries.after(box * Block::ROWS + column),
+                              keys.after(box * KEYS + column));
         }
-        commit_products();
+        wgmma_commit();
     }
 
     __device__ void start_values(RunningSoftmax<D, 1> &softmax) {
-        const Operand values(block.values[(tile - 1) % STAGES], sizeof(Box<KEYS>));
+        const MatrixDescriptor values(block.values[(tile - 1) % STAGES], sizeof(Box<KEYS>));
         softmax.fade();
         block.value_ring.wait(tile - 1);
-        pin(softmax.outputs[0]);
-        begin_products();
+        fence_accumulators(softmax.outputs[0]);
+        wgmma_fence();
 #pragma unroll
         for (int k = 0; k < KEYS; k += 16)
-            group_multiply<D>(softmax.outputs[0], odds[k / 16], values.after(k * BOX_WIDTH));
-        commit_products();
+            wgmma<D>(softmax.outputs[0], odds[k / 16], values.after(k * BOX_WIDTH));
+        wgmma_commit();
     }
 
     template <int PENDING>
     __device__ void weigh_scores(RunningSoftmax<D, 1> &softmax, const Piece &piece, int key, int first_row) {
         const bool needs_mask = piece.needs_mask(key, KEYS);
-        wait_for_products<PENDING>();
-        pin(scores[0]);
+        wgmma_wait<PENDING>();
+        fence_accumulators(scores[0]);
         block.key_ring.release(tile);
         if (needs_mask)
             softmax.mask(scores, [&](int row) { return pieces.keys_seen(piece, first_row + row, key); });
         softmax.weigh(scores, job.attention.scale);
         // This also keeps the assembler from waiting for the values' product before the softmax.
-        pin(scores[0]);
+        fence_accumulators(scores[0]);
         if (key + KEYS < piece.end) block.key_ring.wait(tile + 1);
     }
 
     __device__ void finish_values(RunningSoftmax<D, 1> &softmax) {
-        wait_for_products<0>();
-        pin(softmax.outputs[0]);
+        wgmma_wait<0>();
+        fence_accumulators(softmax.outputs[0]);
         block.value_ring.release(tile - 1);
     }
 
@@ -199,7 +199,7 @@ struct Attender {
     }
 
     __device__ void attend(const Piece &piece, unsigned turn) {
-        const Operand queries(block.queries[turn % Block::QUERY_STAGES][0].values[64 * group]);
+        const MatrixDescriptor queries(block.queries[turn % Block::QUERY_STAGES][0].values[64 * group]);
         const int first_row = 16 * (warp_id() - WARPGROUP / WARP);
         RunningSoftmax<D, 1> softmax;
         int key = first_key(piece);
@@ -247,7 +247,7 @@ static __global__ __launch_bounds__(Block::THREADS,
                                     1) void attend_pieces(const __grid_constant__ HopperPrefill job) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     Block &block = shared_as<Block>();
-    let_next_kernel_start();
+    pdl_launch_dependents();
     const Pieces pieces = {job.attention, job.batch, job.piece_rows, StagedSpans(job.staging, job.batch),
                            job.staging.room > 0};
     if (threadIdx.x == 0) {

@@ -27,13 +27,13 @@ struct Bf16Tile : KeysAndValues<D, KEYS> {
         const int lane = lane_id();
 #pragma unroll
         for (int chunk = 0; chunk < D / CHUNK; chunk += 4) {
-            const uint4 first = load_matrices(queries.at(lane % 16, chunk + lane / 16)),
-                        second = load_matrices(queries.at(lane % 16, chunk + 2 + lane / 16));
+            const uint4 first = ldmatrix(queries.at(lane % 16, chunk + lane / 16)),
+                        second = ldmatrix(queries.at(lane % 16, chunk + 2 + lane / 16));
 #pragma unroll
             for (int n = 0; n < KEYS / 8; n++) {
-                const uint4 k = load_matrices(this->keys.at(8 * n + lane % 8, chunk + lane / 8));
-                multiply_add(scores[n], first, k.x, k.y);
-                multiply_add(scores[n], second, k.z, k.w);
+                const uint4 k = ldmatrix(this->keys.at(8 * n + lane % 8, chunk + lane / 8));
+                mma(scores[n], first, k.x, k.y);
+                mma(scores[n], second, k.z, k.w);
             }
         }
     }
@@ -43,11 +43,10 @@ struct Bf16Tile : KeysAndValues<D, KEYS> {
             const uint4 weights = as_operand(odds[0], {0, 0, 0, 0});
 #pragma unroll
             for (int chunk = 0; chunk < D / CHUNK; chunk += 4) {
-                const uint4 v =
-                    load_matrices_transposed(this->values.at(lane_id() % 8, chunk + lane_id() / 8));
+                const uint4 v = ldmatrix_trans(this->values.at(lane_id() % 8, chunk + lane_id() / 8));
                 const uint32_t columns[] = {v.x, v.y, v.z, v.w};
 #pragma unroll
-                for (int i = 0; i < 4; i++) multiply_add(outputs[chunk + i], weights, columns[i], 0);
+                for (int i = 0; i < 4; i++) mma(outputs[chunk + i], weights, columns[i], 0);
             }
         } else {
 #pragma unroll
@@ -65,7 +64,7 @@ struct Bf16Tile : KeysAndValues<D, KEYS> {
     }
 };
 
-// load_matrices moves two values as one, and shifts alone make them operands. The keys' scales go to the
+// ldmatrix moves two values as one, and shifts alone make them operands. The keys' scales go to the
 // scores and the values' to the odds. A lane gets four neighbouring dimensions of a key, so the queries are
 // ordered to match. Of values it gets two keys' even dimension and their odd one, for a product each.
 template <int D, int KEYS>
@@ -94,13 +93,13 @@ struct Fp8Tile : Fp8Positions<D, KEYS> {
         const int lane = lane_id();
 #pragma unroll
         for (int chunk = 0; chunk < D / FP8_CHUNK; chunk += 2) {
-            const uint4 first = load_matrices(queries.at(lane % 16, 2 * chunk + lane / 16)),
-                        second = load_matrices(queries.at(lane % 16, 2 * chunk + 2 + lane / 16));
+            const uint4 first = ldmatrix(queries.at(lane % 16, 2 * chunk + lane / 16)),
+                        second = ldmatrix(queries.at(lane % 16, 2 * chunk + 2 + lane / 16));
 #pragma unroll
             for (int n = 0; n < KEYS / 8; n += 2) {
-                const uint4 k = load_matrices(this->keys.pair_of_eights(n, chunk));
+                const uint4 k = ldmatrix(this->keys.pair_of_eights(n, chunk));
                 auto add = [](float(&sums)[4], uint4 q, uint32_t four) {
-                    multiply_add(sums, q, shrunk_pair<0, 1>(four), shrunk_pair<2, 3>(four));
+                    mma(sums, q, shrunk_pair<0, 1>(four), shrunk_pair<2, 3>(four));
                 };
                 add(scores[n], first, k.x), add(scores[n + 1], first, k.z);
                 add(scores[n], second, k.y), add(scores[n + 1], second, k.w);
@@ -115,14 +114,13 @@ struct Fp8Tile : Fp8Positions<D, KEYS> {
         for (int n = 0; n < KEYS / 8; n += 2) {
             const uint4 weights = as_operand(odds[n], odds[n + 1]);
             auto add = [&](int chunk, uint32_t early, uint32_t late) {
-                multiply_add(outputs[2 * chunk], weights, shrunk_pair<0, 2>(early), shrunk_pair<0, 2>(late));
-                multiply_add(outputs[2 * chunk + 1], weights, shrunk_pair<1, 3>(early),
-                             shrunk_pair<1, 3>(late));
+                mma(outputs[2 * chunk], weights, shrunk_pair<0, 2>(early), shrunk_pair<0, 2>(late));
+                mma(outputs[2 * chunk + 1], weights, shrunk_pair<1, 3>(early), shrunk_pair<1, 3>(late));
             };
 #pragma unroll
             for (int chunk = 0; chunk < D / FP8_CHUNK; chunk += 2) {
                 const uint4 v =
-                    load_matrices_transposed(this->values.at(8 * n + lane_id() % 16, chunk + lane_id() / 16));
+                    ldmatrix_trans(this->values.at(8 * n + lane_id() % 16, chunk + lane_id() / 16));
                 add(chunk, v.x, v.y), add(chunk + 1, v.z, v.w);
             }
         }

@@ -55,18 +55,18 @@ static __device__ void prepare_token(TokenBlock &block, const DeltaJob &job, int
                                      StateSlots slots) {
     if (warp_id() < PARTS) {
         Convolution convolution(job, head, warp_id(), slots.from);
-        wait_for_inputs();
+        pdl_wait();
         const Four x = convolution.take(convolution.input(token));
         block.parts[warp_id()][lane_id()] = warp_id() == VALUE ? x : convolution.at_its_length(x);
         convolution.save(slots.to);
         convolution.save(slots.snapshot);
     } else if (warp_id() == RATING_WARP) {
         const Rates rates(job, token, head);
-        wait_for_inputs();
+        pdl_wait();
         const float2 found = rates.read();
         if (lane_id() == 0) block.decay = __expf(found.x), block.beta = found.y;
     } else {
-        wait_for_inputs();
+        pdl_wait();
     }
 }
 
@@ -76,11 +76,11 @@ static __global__ __launch_bounds__(WARPS *WARP, 2) void step_memories(const __g
     const int token = blockIdx.x / job.heads(), lane = lane_id();
     const Head head = job.head(blockIdx.x % job.heads());
     const bool reads = warp_id() == READING_WARP;
-    let_next_kernel_start();
-    if (token >= job.batch.decode_count) return wait_for_inputs();
+    pdl_launch_dependents();
+    if (token >= job.batch.decode_count) return pdl_wait();
     const StateSlots slots = job.batch.states[token];
     if (!slots.to) {
-        wait_for_inputs();
+        pdl_wait();
         if (reads && job.has_values()) job.result(token, head) = {};
         return;
     }

@@ -116,7 +116,7 @@ struct Rates {
 
     // The logarithm of the decay, and beta.
     __device__ float2 read() const {
-        const float x = widen(*a) + step_bias, beta = sigmoid(widen(*b));
+        const float x = to_float(*a) + step_bias, beta = sigmoid(to_float(*b));
         return {-__expf(log_rate) * (x > 20 ? x : log1pf(__expf(x))), beta};
     }
 };
@@ -139,7 +139,7 @@ struct Convolution {
 #pragma unroll
         for (int i = 0; i < 4 * DELTA_TAPS; i++) {
             const int channel = i / DELTA_TAPS, tap = i % DELTA_TAPS;
-            weights[tap].values[channel] = widen(tap < missing ? 0 : own[channel * job.net.taps + tap]);
+            weights[tap].values[channel] = to_float(tap < missing ? 0 : own[channel * job.net.taps + tap]);
         }
 #pragma unroll
         for (int tap = 0; tap < DELTA_TAPS - 1; tap++)

@@ -9,15 +9,15 @@
 // span, with each of a memory's columns on its own, and a third normalises what they read. The memory stays
 // in fp32, and only the products' operands are rounded. They are in fp16: eight roundings lie between a token
 // and its result, which is too many for bf16, and only values of 65,504 would overflow.
+#include "kernels/cuda/attention/spans.cuh"
 #include "kernels/cuda/delta_net/delta_net.cuh"
 #include "kernels/cuda/shared_rows.cuh"
-#include "kernels/cuda/attention/spans.cuh"
 
 constexpr int TOKENS = DELTA_TOKENS, CHUNKS = DELTA_SIZE / CHUNK;
 constexpr bool FP16 = true;
 static_assert(TOKENS == WARP, "a lane has a token");
 using Heads = SharedRows<DELTA_SIZE, TOKENS>;
-using Sums = float[TOKENS / 8][4]; // 16 rows with a column for each token, laid out as in multiply_add
+using Sums = float[TOKENS / 8][4]; // 16 rows with a column for each token, laid out as in mma
 
 // Where a head's rows of the DeltaWork start, from some token on.
 struct WorkRows {
@@ -79,7 +79,7 @@ static __device__ void convolve(MixingBlock &block, const DeltaJob &job, const D
                                          : rows.parts[VALUE]) +
                  lane_id();
     auto input = [&](int row) { return convolution.input(stretch.first_token + row, row < stretch.count); };
-    wait_for_inputs();
+    pdl_wait();
     uint2 inputs[AHEAD];
 #pragma unroll
     for (int i = 0; i < AHEAD; i++) inputs[i] = input(i);
@@ -113,8 +113,7 @@ static __device__ void dot_with_keys(MixingBlock &block) {
     Sums sums = {};
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; chunk += 2)
-        multiply_by_rows<FP16>(sums,
-                               load_matrices(block.heads[part].at(first + lane % 16, chunk + lane / 16)),
+        multiply_by_rows<FP16>(sums, ldmatrix(block.heads[part].at(first + lane % 16, chunk + lane / 16)),
                                block.heads[KEY], chunk);
 #pragma unroll
     for (int i = 0; i < TOKENS / 2; i++)
@@ -133,7 +132,7 @@ static __device__ void make_mixers(MixingBlock &block, const DeltaJob &job, cons
     // A decay of exactly 0 would make the later ratios NaN, and a very small one would cost them precision.
     const float log_decay = running_sum(fmaxf(rates.x, -30) * (float)M_LOG2E),
                 last = __shfl_sync(ALL_LANES, log_decay, TOKENS - 1);
-    if (lane < stretch.count) rows.decays[lane] = {power_of_two(log_decay), power_of_two(last - log_decay)};
+    if (lane < stretch.count) rows.decays[lane] = {exp2_approx(log_decay), exp2_approx(last - log_decay)};
     float column[TOKENS];
 #pragma unroll
     for (int row = 0; row < TOKENS; row++) {
@@ -142,7 +141,7 @@ static __device__ void make_mixers(MixingBlock &block, const DeltaJob &job, cons
         for (int i = 0; i < row; i++) rest -= block.dots[KEY][row][i] * column[i];
         column[row] = __shfl_sync(ALL_LANES, rates.y, row) * rest;
         const float exponent = __shfl_sync(ALL_LANES, log_decay, row) - log_decay,
-                    ratio = power_of_two(lane <= row ? exponent : -INFINITY);
+                    ratio = exp2_approx(lane <= row ? exponent : -INFINITY);
         const uint32_t both = pack_fp16(ratio * column[row], ratio * block.dots[QUERY][row][lane]);
         uint16_t *out = rows.mixers + 2 * row * TOKENS + lane;
         if (row < stretch.count) out[0] = both, out[TOKENS] = both >> 16;
@@ -157,18 +156,18 @@ static __global__ __launch_bounds__(MIXING_WARPS *WARP,
     const Batch &batch = job.batch;
     const int number = blockIdx.x / job.net.key_heads, key_head = blockIdx.x % job.net.key_heads;
     const int warp = uniform(warp_id());
-    let_next_kernel_start();
+    pdl_launch_dependents();
     int earlier;
     const int found =
         find_span(batch.spans, batch.decode_count, batch.span_count, number, earlier,
                   [&](const Span &span) { return Pieces(batch, &span - batch.spans).stretches(); });
-    if (found == batch.span_count) return wait_for_inputs();
+    if (found == batch.span_count) return pdl_wait();
     const Stretch stretch(Pieces(batch, found), number - earlier);
 #pragma unroll 1
     for (int i = warp; i < VALUE + job.net.group; i += MIXING_WARPS)
         convolve(block, job, work, stretch, {key_head, max(i - VALUE, 0)}, min(i, +VALUE),
                  batch.states[found].from);
-    wait_for_inputs();
+    pdl_wait();
     __syncthreads();
     dot_with_keys(block);
     __syncthreads();
@@ -213,9 +212,9 @@ struct Columns {
     static __device__ void add_reads(Sums &reads, Rows &rows, int chunk, uint4 operand, int first_token = 0) {
 #pragma unroll
         for (int token = first_token; token < TOKENS; token += 16) {
-            const uint4 a = load_matrices(rows.at(token + lane_id() % 16, chunk + lane_id() / 16));
-            multiply_add<FP16>(reads[token / 8], a, operand.x, operand.z);
-            multiply_add<FP16>(reads[token / 8 + 1], a, operand.y, operand.w);
+            const uint4 a = ldmatrix(rows.at(token + lane_id() % 16, chunk + lane_id() / 16));
+            mma<FP16>(reads[token / 8], a, operand.x, operand.z);
+            mma<FP16>(reads[token / 8 + 1], a, operand.y, operand.w);
         }
     }
 
@@ -234,7 +233,7 @@ struct Columns {
         auto decays_of = [&](int n, int i) { return stage.decays[8 * n + lane_id() % 4 * 2 + i % 2]; };
 #pragma unroll
         for (int n = 0; n < TOKENS / 8; n += 2) {
-            const uint4 v = load_matrices_transposed(stage.values.pair_of_eights(n, 2 * warp_id()));
+            const uint4 v = ldmatrix_trans(stage.values.pair_of_eights(n, 2 * warp_id()));
             const uint32_t pairs[] = {v.x, v.y, v.z, v.w};
 #pragma unroll
             for (int i = 0; i < 8; i++) {
@@ -263,8 +262,8 @@ static __device__ void fetch_rows(Rows &to, const uint16_t *from, int count, int
     const int own = copier / Rows::CHUNKS, chunk = copier % Rows::CHUNKS;
 #pragma unroll
     for (int row = 0; row < TOKENS; row += AT_ONCE)
-        copy_chunk(to.at(own, chunk) + row * Rows::CHUNKS, from + own * STRIDE + chunk * CHUNK + row * STRIDE,
-                   own + row < count);
+        cp_async_16(to.at(own, chunk) + row * Rows::CHUNKS,
+                    from + own * STRIDE + chunk * CHUNK + row * STRIDE, own + row < count);
 }
 
 // One warp moves a part's convolution past the span. Only now have the first stretches read its old state.
@@ -286,8 +285,8 @@ static __device__ void fetch(Stage &stage, const WorkRows &rows, int ahead, int 
                            copier);
     fetch_rows<2 * TOKENS>(stage.mixers, rows.mixers + ahead * 2 * TOKENS, count, copier);
     if (copier < 2 * TOKENS)
-        copy_word((float *)stage.decays + copier, (float *)(rows.decays + ahead) + copier,
-                  copier / 2 < count);
+        cp_async_4((float *)stage.decays + copier, (float *)(rows.decays + ahead) + copier,
+                   copier / 2 < count);
 }
 
 // Leaves what the columns read in `out`, in fp16.
@@ -306,8 +305,8 @@ static __device__ void walk(Columns &columns, const DeltaJob &job, const DeltaWo
             if (ahead < token_count)
                 fetch(stages[(unsigned)ahead / TOKENS % STAGES], rows, ahead, token_count - ahead,
                       columns.first - 16 * warp);
-            commit_copies();
-            wait_for_copies<STAGES - 2>();
+            cp_async_commit();
+            cp_async_wait<STAGES - 2>();
         } else if (first >= 0) {
             const int count = min(token_count - first, TOKENS);
             Sums reads = {};
@@ -338,7 +337,7 @@ static __global__ __launch_bounds__(WALKERS *WARP +
     auto memory = [&](int slot) { return job.memory(warp < WALKERS ? slot : 0, head); };
     Columns columns = {first_column + 16 * warp};
     columns.for_each(job.net, memory(slots.from), [](float &sum, float &stored) { sum = stored; });
-    wait_for_inputs(); // the next kernel does not start early: its blocks would only be in the way
+    pdl_wait(); // the next kernel does not start early: its blocks would only be in the way
     if (!slots.to) return;
     if (first_column == 0 && warp >= WALKERS && warp - WALKERS < PARTS)
         save_convolution(job, span, slots, head, warp - WALKERS);
@@ -359,9 +358,9 @@ __launch_bounds__(GATING_WARPS *WARP) void gate_reads(const __grid_constant__ De
     const int number = blockIdx.x * GATING_WARPS + warp_id(), end = job.batch.token_count,
               first = job.batch.decode_count + number / job.heads() * GATED_TOKENS;
     const Head head = job.head(number % job.heads());
-    let_next_kernel_start();
+    pdl_launch_dependents();
     const Four gain = job.gain();
-    wait_for_inputs();
+    pdl_wait();
     if (first >= end) return;
     uint2 reads[GATED_TOKENS], z[GATED_TOKENS];
     int slots[GATED_TOKENS];

@@ -84,8 +84,8 @@ static bool has_tall_tiles(const Cublas *cublas, const cublasLtMatmulAlgo_t &alg
 }
 
 // cuBLASLt is column-major, so it computes out^T = weight . in^T. It caches its heuristic's first choice.
-void cublas_matmul(CudaDevice *device, void *out, bool out_is_fp32, const Bf16 *in, int rows,
-                   const Linear *linear) {
+void cublas_gemm(CudaDevice *device, void *out, bool out_is_fp32, const Bf16 *in, int rows,
+                 const Linear *linear) {
     Cublas *cublas = device->cublas;
     cublasLtMatmulDesc_t product;
     const cublasOperation_t transpose = CUBLAS_OP_T;

@@ -46,7 +46,7 @@ struct WeightScale {
     }
 
     __device__ uint32_t operator()(uint32_t shrunk) const {
-        return multiply_add_pairs(shrunk, high, multiply_pairs(shrunk, low));
+        return fma_bf16x2(shrunk, high, mul_bf16x2(shrunk, low));
     }
 };
 

@@ -8,8 +8,8 @@ constexpr int THREADS = 256;
 // A thread adds the parts of four results, in order. Bound by L2.
 static __global__ __launch_bounds__(THREADS) void add_parts(const DenseTasks tasks) {
     const FewRows &job = tasks.job;
-    let_next_kernel_start();
-    wait_for_inputs();
+    pdl_launch_dependents();
+    pdl_wait();
     const int outputs = job.linear.outputs, count = job.tokens * outputs,
               at = 4 * (blockIdx.x * THREADS + threadIdx.x);
     if (at >= count) return;
@@ -85,8 +85,8 @@ bool multiply_fp8(CudaDevice *device, const FewRows &job) {
 
 // A block a row, a thread a chunk at a time. Bound by memory.
 static __global__ __launch_bounds__(THREADS) void widen_rows(Bf16 *out, const Linear linear) {
-    let_next_kernel_start();
-    wait_for_inputs();
+    pdl_launch_dependents();
+    pdl_wait();
     uint4 *row = (uint4 *)(out + (size_t)blockIdx.x * linear.inputs);
 #pragma unroll 4
     for (int chunk = threadIdx.x; chunk < linear.inputs / CHUNK; chunk += THREADS)

@@ -28,14 +28,15 @@ static void multiply(CudaDevice *device, FewRows job) {
     if (job.epilogue == Epilogue::SWIGLU) {
         if (swiglu_on_hopper(device, (Bf16 *)job.out, job.in, job.tokens, &job.linear)) return;
         Bf16 *product = (Bf16 *)device->scratch.work;
-        cublas_matmul(device, product, false, job.in, job.tokens, &job.linear);
+        cublas_gemm(device, product, false, job.in, job.tokens, &job.linear);
         cuda_swiglu(device, (Bf16 *)job.out, product, (size_t)job.tokens * job.linear.outputs / 2);
     } else {
-        cublas_matmul(device, job.out, job.epilogue == Epilogue::STORE_FP32, job.in, job.tokens, &job.linear);
+        cublas_gemm(device, job.out, job.epilogue == Epilogue::STORE_FP32, job.in, job.tokens, &job.linear);
     }
 }
 
-static void project(Device *device, Epilogue epilogue, void *out, const Stream *in, const Linear *linear) {
+static void gemm_normed(Device *device, Epilogue epilogue, void *out, const Residual *in,
+                        const Linear *linear) {
     multiply(cuda_of(device), {.epilogue = epilogue,
                                .out = out,
                                .in = in->normed,
@@ -45,39 +46,39 @@ static void project(Device *device, Epilogue epilogue, void *out, const Stream *
                                .epsilon = in->deferred.epsilon});
 }
 
-void cuda_matmul(Device *device, Bf16 *out, const Bf16 *in, int rows, const Linear *linear) {
+void cuda_gemm(Device *device, Bf16 *out, const Bf16 *in, int rows, const Linear *linear) {
     multiply(cuda_of(device), {Epilogue::STORE, out, in, rows, *linear});
 }
 
-void cuda_matmul_add_norm(Device *base, Stream *stream, const Bf16 *in, const Linear *linear,
-                          const Norm *norm) {
+void cuda_gemm_add_rmsnorm(Device *base, Residual *residual, const Bf16 *in, const Linear *linear,
+                           const RmsNorm *norm) {
     CudaDevice *device = cuda_of(base);
-    if (!are_few(device, stream->rows, *linear) ||
+    if (!are_few(device, residual->rows, *linear) ||
         CEIL_DIV(linear->outputs, SMALLEST_TILE) > MAX_SQUARE_PARTS) {
         Bf16 *product = (Bf16 *)device->scratch.work;
-        cuda_matmul(device, product, in, stream->rows, linear);
-        cuda_add_norm(device, stream, product, norm);
+        cuda_gemm(device, product, in, residual->rows, linear);
+        cuda_add_rmsnorm(device, residual, product, norm);
         return;
     }
     FewRows job = {.epilogue = Epilogue::ADD_NORM,
-                   .out = stream->normed,
+                   .out = residual->normed,
                    .in = in,
-                   .tokens = stream->rows,
+                   .tokens = residual->rows,
                    .linear = *linear,
-                   .residual = stream->residual,
+                   .residual = residual->values,
                    .gain = norm->gain,
                    .zero_centred = norm->zero_centred};
-    stream->deferred = {launch_few_rows(device, job), norm->epsilon};
+    residual->deferred = {launch_few_rows(device, job), norm->epsilon};
 }
 
-void cuda_project(Device *device, Bf16 *out, const Stream *in, const Linear *linear) {
-    project(device, Epilogue::STORE, out, in, linear);
+void cuda_gemm_normed(Device *device, Bf16 *out, const Residual *in, const Linear *linear) {
+    gemm_normed(device, Epilogue::STORE, out, in, linear);
 }
 
-void cuda_project_swiglu(Device *device, Bf16 *out, const Stream *in, const Linear *linear) {
-    project(device, Epilogue::SWIGLU, out, in, linear);
+void cuda_gemm_swiglu(Device *device, Bf16 *out, const Residual *in, const Linear *linear) {
+    gemm_normed(device, Epilogue::SWIGLU, out, in, linear);
 }
 
-void cuda_project_logits(Device *device, float *out, const Stream *in, const Linear *linear) {
-    project(device, Epilogue::STORE_FP32, out, in, linear);
+void cuda_gemm_logits(Device *device, float *out, const Residual *in, const Linear *linear) {
+    gemm_normed(device, Epilogue::STORE_FP32, out, in, linear);
 }

@@ -85,7 +85,7 @@ struct Finisher {
     float4 residuals[ITEMS];
     float squares[ITEMS] = {};
 
-    // Call it after wait_for_inputs. `scales` is [TOKENS] of shared memory.
+    // Call it after pdl_wait. `scales` is [TOKENS] of shared memory.
     __device__ Finisher(const FewRows &job, int outputs, float *scales)
         : job(job), outputs(outputs), offset(4 * threadIdx.x & (outputs - 1)),
           first_token(4 * threadIdx.x >> log_2(outputs)), token_stride(4 * THREADS >> log_2(outputs)),

@@ -1,4 +1,4 @@
-// What the two forms of project_experts share: the job, and how a row is routed.
+// What the two forms of moe share: the job, and how a row is routed.
 #pragma once
 
 #include "kernels/cuda/gemm/gemm.cuh"
@@ -27,7 +27,7 @@ struct Matrices {
 struct ExpertsJob {
     Bf16 *out, *gated;
     int gated_width;
-    Stream in;
+    Residual in;
     const float *squares; // that in.deferred refers to
     const int32_t *slots; // the batch's
     Routing routing;
@@ -48,13 +48,14 @@ struct ExpertsJob {
     // What finishes the row's norm. The whole warp calls it.
     __device__ float scale_of_row(int row) const {
         if (!in.deferred.parts) return 1;
-        return rsqrtf(sum_of_squares<WARP>(squares, row, in.deferred.parts) / in.width + in.deferred.epsilon);
+        return rsqrtf(sum_of_squares<WARP>(squares, row, in.deferred.parts) / in.hidden_size +
+                      in.deferred.epsilon);
     }
 };
 
 // experts_few.cu. The whole op; false if the rows are too many, or it cannot take this shape.
-bool stream_experts(CudaDevice *device, const ExpertsJob &job, const Linear &router, Stream *stream,
-                    const Norm *norm);
+bool stream_experts(CudaDevice *device, const ExpertsJob &job, const Linear &router, Residual *residual,
+                    const RmsNorm *norm);
 
 // The shared memory of one warp that routes a row, or of a whole block. Bound by latency.
 struct Router {

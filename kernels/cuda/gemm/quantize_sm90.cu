@@ -1,7 +1,7 @@
 // Rounds inputs to FP8, for Hopper's products in that type. A block takes a run, and a thread 16 values at a
 // time, of which it keeps the first. Bound by memory.
-#include "kernels/cuda/norm.cuh"
 #include "kernels/cuda/gemm/tile_tasks.cuh"
+#include "kernels/cuda/norm.cuh"
 
 constexpr int MOST_THREADS = 1024;
 
@@ -27,8 +27,8 @@ static __global__ __launch_bounds__(MOST_THREADS) void round_runs(const Rounding
     const size_t start = (size_t)(blockIdx.x / job.runs) * job.width + first;
     const uint4 *in = (const uint4 *)(job.in + start);
     uint4 *out = (uint4 *)job.out + start / (job.is_packed ? FP8_CHUNK : CHUNK), low = {}, high = {};
-    let_next_kernel_start();
-    wait_for_inputs();
+    pdl_launch_dependents();
+    pdl_wait();
     uint32_t peak = 0;
     for (int i = (count - 1) / (int)blockDim.x * blockDim.x + threadIdx.x; i >= 0; i -= blockDim.x) {
         if (i >= count) continue;

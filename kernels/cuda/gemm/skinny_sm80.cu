@@ -26,9 +26,9 @@ __launch_bounds__(T::MOST_WARPS *WARP) void multiply_few_rows(const __grid_const
     auto load_weights = [&] { product.weights.load_weights(job.linear, inputs, output, input); };
     auto load_tokens = [&] { product.load_tokens(job.in, job.tokens, inputs, row, input); };
 
-    let_next_kernel_start();
+    pdl_launch_dependents();
     load_weights();
-    wait_for_inputs();
+    pdl_wait();
     load_tokens();
     Finisher<T::TOKENS, T::OUTPUTS, LEAST_WARPS * WARP, ZERO_CENTRED> finisher(job, T::OUTPUTS, scales);
     finisher.prepare(blockIdx.x * T::OUTPUTS);

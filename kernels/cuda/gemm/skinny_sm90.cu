@@ -13,9 +13,9 @@
 // multiprocessor, so while one kernel hands over to the next, a third already keeps the memory busy.
 //
 // FP8 weights take the same way, in runs twice as long, and each warp widens its 16 rows in registers.
-#include "kernels/cuda/sm90.cuh"
-#include "kernels/cuda/gemm/gemm.cuh"
 #include "kernels/cuda/gemm/formats.cuh"
+#include "kernels/cuda/gemm/gemm.cuh"
+#include "kernels/cuda/sm90.cuh"
 
 constexpr int TILE = 64, MOST_PARTS = 8;
 constexpr int NARROWEST = 8; // columns of a product
@@ -41,8 +41,8 @@ struct HopperBlock {
     float weight_scales[IS_FP8 ? MOST_STAGES : 1][BOXES][IS_FP8 ? TILE : 1];
     alignas(16) float sums[TOKENS * TILE]; // [parts, TOKENS, TILE / parts]
     float scales[TOKENS];
-    Barrier filled[MOST_STAGES], emptied[MOST_STAGES];
-    Barrier sums_arrived, sums_read;
+    Mbarrier filled[MOST_STAGES], emptied[MOST_STAGES];
+    Mbarrier sums_arrived, sums_read;
     Stage stages[1]; // as many as the launch makes room for
 };
 
@@ -83,8 +83,8 @@ static __device__ void copy_scales(float (&scales)[BOXES][TILE], const HopperJob
     for (int i = 0; i < BOXES * TILE; i += WARP) {
         const int box = i / TILE, row = i % TILE + lane_id(), output = tile + (row >> log_2(job.fold));
         const int first = input + (box * job.fold + (row & (job.fold - 1))) * FP8_RUN;
-        copy_word(&scales[box][row], scale_of(linear, output, first),
-                  output < linear.outputs && first < linear.inputs);
+        cp_async_4(&scales[box][row], scale_of(linear, output, first),
+                   output < linear.outputs && first < linear.inputs);
     }
 }
 
@@ -93,15 +93,15 @@ static __device__ void feed(Block &block, const HopperJob &job, Share share) {
     constexpr int RUN = Block::RUN, PIECES = WEIGHTS ? 1 : RUN / BOX_WIDTH;
     constexpr bool SCALES = WEIGHTS && Block::IS_FP8;
     const CUtensorMap &map = WEIGHTS ? job.weights : job.inputs;
-    prefetch_map(map);
-    if (!WEIGHTS) wait_for_inputs();
-    const bool copies_boxes = is_elected();
+    prefetch_tensor_map(map);
+    if (!WEIGHTS) pdl_wait();
+    const bool copies_boxes = elect_one();
     if (!SCALES && !copies_boxes) return;
     for (int tile = share.first_output; tile < job.rows.linear.outputs; tile += share.output_stride) {
 #pragma unroll 1
         for (int input = share.first_input; input < share.end_input; input += share.step, share.advance()) {
             auto &stage = block.stages[share.stage];
-            Barrier &filled = block.filled[share.stage];
+            Mbarrier &filled = block.filled[share.stage];
             if (share.phase) block.emptied[share.stage].wait(share.phase - 1);
             if (copies_boxes) {
                 filled.arrive_expecting(WEIGHTS ? sizeof stage.weights : sizeof stage.inputs);
@@ -109,7 +109,7 @@ static __device__ void feed(Block &block, const HopperJob &job, Share share) {
                 for (int i = 0; i < (WEIGHTS ? BOXES : Block::RUNS * PIECES); i++) {
                     const int box = i / PIECES, run = input / RUN + box % Block::RUNS * job.fold;
                     void *to = WEIGHTS ? (void *)&stage.weights[box] : &stage.inputs[box][i % PIECES];
-                    copy_box(to, map, (job.fold > 1 ? 0 : run * RUN) + i % PIECES * BOX_WIDTH,
+                    tma_load(to, map, (job.fold > 1 ? 0 : run * RUN) + i % PIECES * BOX_WIDTH,
                              job.fold > 1 ? run : 0, WEIGHTS ? tile + box / Block::RUNS * TILE : 0, filled,
                              WEIGHTS ? Reuse::NONE : Reuse::LIKELY);
                 }
@@ -118,7 +118,7 @@ static __device__ void feed(Block &block, const HopperJob &job, Share share) {
                 copy_scales(block.weight_scales[share.stage], job, tile, input), filled.arrive_after_copies();
         }
     }
-    if (SCALES) commit_copies(), wait_for_copies<0>();
+    if (SCALES) cp_async_commit(), cp_async_wait<0>();
 }
 
 // A lane takes 16 neighbouring inputs of both sides, as in warp_product.cuh. They are chosen to spread over
@@ -127,7 +127,7 @@ template <int TOKENS>
 static __device__ void multiply_tile(HopperBlock<TOKENS, true> &block, Share &share,
                                      float (&sums)[1][TOKENS / 8][4]) {
     const int row = 16 * warp_id() + lane_id() / 4, quarter = lane_id() % 4;
-    auto grow = [](uint32_t pair) { return multiply_pairs(pair, pack(FP8_SHRINK, FP8_SHRINK)); };
+    auto grow = [](uint32_t pair) { return mul_bf16x2(pair, pack(FP8_SHRINK, FP8_SHRINK)); };
 #pragma unroll 1
     for (int input = share.first_input; input < share.end_input; input += share.step, share.advance()) {
         auto &stage = block.stages[share.stage];
@@ -146,8 +146,8 @@ static __device__ void multiply_tile(HopperBlock<TOKENS, true> &block, Share &sh
                 for (int n = 0; n < TOKENS / 8; n++) {
                     const uint4 x =
                         *stage.inputs[box][chunk / 4].chunk(8 * n + lane_id() / 4, chunk % 4 * 2 + half);
-                    multiply_add(parts[box][n], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
-                    multiply_add(parts[box][n], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
+                    mma(parts[box][n], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
+                    mma(parts[box][n], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
                 }
             }
         }
@@ -168,29 +168,29 @@ static __device__ void multiply_tile(HopperBlock<TOKENS, false, STACK> &block, S
     constexpr int RUNS = BOXES / STACK;
     // The widest products have room for few stages, so each is freed as soon as it has been read.
     constexpr int PENDING = TOKENS <= FEW_ROWS;
-    const Operand weights(block.stages[0].weights), inputs(block.stages[0].inputs);
+    const MatrixDescriptor weights(block.stages[0].weights), inputs(block.stages[0].inputs);
     const bool releases = lane_id() == 0;
     int previous = 0;
-    for (auto &of_tile : sums) pin(of_tile);
+    for (auto &of_tile : sums) fence_accumulators(of_tile);
 #pragma unroll 1
     for (int input = share.first_input; input < share.end_input; input += share.step, share.advance()) {
         const int offset = share.stage * (sizeof block.stages[0] / sizeof(Bf16));
         block.filled[share.stage].wait(share.phase);
-        begin_products();
+        wgmma_fence();
 #pragma unroll
         for (int k = 0; k < BOXES * BOX_WIDTH; k += 16) {
             const int box = k / BOX_WIDTH, start = offset + k % BOX_WIDTH;
-            group_multiply<TOKENS>(sums[box / RUNS], weights.after(start + box * TILE * BOX_WIDTH),
-                                   inputs.after(start + box % RUNS * TOKENS * BOX_WIDTH));
+            wgmma<TOKENS>(sums[box / RUNS], weights.after(start + box * TILE * BOX_WIDTH),
+                          inputs.after(start + box % RUNS * TOKENS * BOX_WIDTH));
         }
-        commit_products();
-        wait_for_products<PENDING>();
+        wgmma_commit();
+        wgmma_wait<PENDING>();
         if (releases && (!PENDING || input > share.first_input))
             block.emptied[PENDING ? previous : share.stage].arrive();
         previous = share.stage;
     }
-    wait_for_products<0>();
-    for (auto &of_tile : sums) pin(of_tile);
+    wgmma_wait<0>();
+    for (auto &of_tile : sums) fence_accumulators(of_tile);
     if (releases && PENDING) block.emptied[previous].arrive();
 }
 
@@ -213,12 +213,12 @@ template <typename Block>
 static __device__ void gather_sums(Block &block, const HopperJob &job, int part, int turn,
                                    const float (&sums)[Block::TOKENS / 8][4]) {
     if (job.split == 1) {
-        if (turn) meet(1, WARPGROUP);
+        if (turn) named_barrier(1, WARPGROUP);
         deal_sums<Block::TOKENS>(job.fold, 1, 0, sums,
                                  [&](int, int place, float sum) { block.sums[place] = sum; });
-        return meet(1, WARPGROUP);
+        return named_barrier(1, WARPGROUP);
     }
-    turn ? block.sums_read.wait(turn - 1) : meet(1, WARPGROUP);
+    turn ? block.sums_read.wait(turn - 1) : named_barrier(1, WARPGROUP);
     deal_sums<Block::TOKENS>(job.fold, job.split, part, sums, [&](int owner, int place, float sum) {
         send_to_peer(peer_address(block.sums, owner) + place * sizeof sum, sum,
                      peer_address(&block.sums_arrived, owner));
@@ -230,7 +230,7 @@ static __device__ void gather_sums(Block &block, const HopperJob &job, int part,
 template <bool ZERO_CENTRED, typename Block>
 static __device__ void multiply_tiles(Block &block, const HopperJob &job, Share share) {
     const int split = job.split, outputs = TILE >> log_2(job.fold * split), end = job.rows.linear.outputs;
-    wait_for_inputs();
+    pdl_wait();
     Finisher<Block::TOKENS, TILE, WARPGROUP, ZERO_CENTRED> finisher(job.rows, outputs, block.scales);
     for (int first = share.first_output, turn = 0; first < end; first += share.output_stride) {
         typename Block::Sums sums = {};
@@ -255,12 +255,12 @@ static __global__ __launch_bounds__(THREADS, 2) void multiply(const __grid_const
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     constexpr int WARPS = WARPGROUP / WARP;
     Block &block = shared_as<Block>();
-    let_next_kernel_start();
-    if (blockIdx.x >= job.working_blocks) return wait_for_inputs();
+    pdl_launch_dependents();
+    if (blockIdx.x >= job.working_blocks) return pdl_wait();
     if (threadIdx.x < job.stages)
         block.filled[threadIdx.x].set_up(2 + Block::IS_FP8 * WARP), block.emptied[threadIdx.x].set_up(WARPS);
     if (threadIdx.x == WARP) block.sums_arrived.set_up(1), block.sums_read.set_up(WARPS * job.split);
-    job.split > 1 ? meet_cluster() : __syncthreads();
+    job.split > 1 ? cluster_sync() : __syncthreads();
     const int warp = uniform(warp_id());
     const Share share(job, Block::STACK * TILE, Block::RUNS * Block::RUN);
     if (warp < WARPS) return multiply_tiles<ZERO_CENTRED>(block, job, share);

@@ -1,4 +1,4 @@
-// The sm_90a form of project_swiglu for many rows. Bound by the tensor cores. cuBLASLt would write gate and
+// The sm_90a form of gemm_swiglu for many rows. Bound by the tensor cores. cuBLASLt would write gate and
 // up to memory, for another kernel to read.
 //
 // A pair of blocks takes a square of tokens and weight rows. Each block has half of the tokens, and copies
@@ -13,7 +13,7 @@ struct SwigluBlock {
         Box<BLOCK_TOKENS> tokens;
         Box<SIDE> weights;
     } stages[STAGES];
-    Barrier filled[STAGES], emptied[STAGES];
+    Mbarrier filled[STAGES], emptied[STAGES];
 };
 
 struct Swiglu {
@@ -43,11 +43,11 @@ static __device__ void feed(SwigluBlock &block, const Swiglu &job) {
 #pragma unroll 1
         for (int input = 0; input < job.inputs; input += BOX_WIDTH, turn++) {
             auto &stage = block.stages[turn % STAGES];
-            Barrier &filled = block.filled[turn % STAGES];
+            Mbarrier &filled = block.filled[turn % STAGES];
             block.emptied[turn % STAGES].wait(turn / STAGES - 1);
             filled.arrive_expecting(sizeof stage);
-            copy_box(&stage.tokens, job.in, input, corner.x, filled);
-            copy_box_to_pair(stage.weights.values[own_row], job.weights, input, corner.y + own_row, filled);
+            tma_load(&stage.tokens, job.in, input, corner.x, filled);
+            tma_load_multicast(stage.weights.values[own_row], job.weights, input, corner.y + own_row, filled);
         }
     }
 }
@@ -85,28 +85,29 @@ static __device__ void store(const Swiglu &job, int2 corner, const float (&sums)
 }
 
 static __device__ void multiply(SwigluBlock &block, const Swiglu &job, int group) {
-    const Operand tokens(block.stages[0].tokens.values[64 * group]), weights(&block.stages[0].weights);
+    const MatrixDescriptor tokens(block.stages[0].tokens.values[64 * group]),
+        weights(&block.stages[0].weights);
     auto release = [&](unsigned turn) {
         if (lane_id() < PAIR) arrive_at_peer(block.emptied[turn % STAGES], lane_id());
     };
     unsigned turn = 0;
     for (int square = blockIdx.x / PAIR; square < job.squares(); square += gridDim.x / PAIR) {
         float sums[SIDE / 8][4] = {};
-        pin(sums);
+        fence_accumulators(sums);
 #pragma unroll 1
         for (int input = 0; input < job.inputs; input += BOX_WIDTH, turn++) {
             const int offset = turn % STAGES * (sizeof block.stages[0] / sizeof(Bf16));
             block.filled[turn % STAGES].wait(turn / STAGES);
-            begin_products();
+            wgmma_fence();
 #pragma unroll
             for (int k = 0; k < BOX_WIDTH; k += 16)
-                group_multiply<SIDE>(sums, tokens.after(offset + k), weights.after(offset + k));
-            commit_products();
-            wait_for_products<1>();
+                wgmma<SIDE>(sums, tokens.after(offset + k), weights.after(offset + k));
+            wgmma_commit();
+            wgmma_wait<1>();
             if (input > 0) release(turn - 1);
         }
-        wait_for_products<0>();
-        pin(sums);
+        wgmma_wait<0>();
+        fence_accumulators(sums);
         release(turn - 1);
         store(job, job.corner(square), sums);
     }
@@ -118,21 +119,21 @@ static __global__ __launch_bounds__(GROUPS *WARPGROUP + WARP,
                                     1) void project_and_join(const __grid_constant__ Swiglu job) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     auto &block = shared_as<SwigluBlock>();
-    let_next_kernel_start();
+    pdl_launch_dependents();
     if (threadIdx.x < STAGES) {
         block.filled[threadIdx.x].set_up(1);
         block.emptied[threadIdx.x].set_up(PAIR * GROUPS * WARPGROUP / WARP);
     }
-    meet_cluster();
-    wait_for_inputs();
+    cluster_sync();
+    pdl_wait();
     const int group = uniform(threadIdx.x / WARPGROUP);
     if (group < GROUPS) {
         multiply(block, job, group);
-    } else if (is_elected()) {
+    } else if (elect_one()) {
         feed(block, job);
     }
     __syncwarp();
-    meet_cluster(); // the peer may still release a stage here
+    cluster_sync(); // the peer may still release a stage here
 #endif
 }
 

@@ -87,7 +87,7 @@ struct ListTasks {
         const ListPart part = job.work.parts[number / shares];
         const int index = job.work.lists[(size_t)part.expert * job.in.rows + part.first + token],
                   row = index / job.choices_a_row();
-        const size_t width = job.in.width, gated = job.gated_at(row, index % job.choices_a_row());
+        const size_t width = job.in.hidden_size, gated = job.gated_at(row, index % job.choices_a_row());
         const float scale = input_scales ? input_scales[is_down ? index : row] : 1;
         if (is_down) return {index * width, (uint32_t)(gated / CHUNK), scale};
         return {2 * gated, (uint32_t)(row * width / CHUNK), scale * job.work.scales[row]};
@@ -97,8 +97,8 @@ struct ListTasks {
 // The sm_80 form: a block a task.
 template <int TOKENS, typename Tasks>
 __global__ __launch_bounds__(TILE_THREADS, 2) void multiply_tasks(const __grid_constant__ Tasks tasks) {
-    let_next_kernel_start();
-    if (Tasks::ARE_COMPUTED) wait_for_inputs();
+    pdl_launch_dependents();
+    if (Tasks::ARE_COMPUTED) pdl_wait();
     const TileTask task = tasks.task(blockIdx.x);
     if (task.tokens == 0 || task.first_output >= task.end_output) return;
     multiply_tiles<TOKENS>(task, [&](int token) { return tasks.row(blockIdx.x, token); });

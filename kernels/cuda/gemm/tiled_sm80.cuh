@@ -6,9 +6,9 @@
 // registers while the ring fills with the next tile.
 #pragma once
 
+#include "kernels/cuda/gemm/formats.cuh"
 #include "kernels/cuda/gemm/gemm.cuh"
 #include "kernels/cuda/shared_rows.cuh"
-#include "kernels/cuda/gemm/formats.cuh"
 
 constexpr int TILE_OUTPUTS = 128, TILE_THREADS = 4 * WARP;
 constexpr int NARROW_TILE = FEWEST_LISTED, WIDE_TILE = 128; // tokens
@@ -127,12 +127,12 @@ struct Tiler {
         const int stride = ROWS_AT_ONCE * linear.inputs * (IS_FP8 ? sizeof(Fp8) : sizeof(Bf16));
 #pragma unroll
         for (int i = 0; i < TILE_OUTPUTS; i += ROWS_AT_ONCE, from += stride)
-            copy_chunk(ring.weights_at(step.stage, first + i, chunk), from, i < rows_left,
-                       TOKENS == WIDE_TILE ? Reuse::LIKELY : Reuse::NONE);
+            cp_async_16(ring.weights_at(step.stage, first + i, chunk), from, i < rows_left,
+                        TOKENS == WIDE_TILE ? Reuse::LIKELY : Reuse::NONE);
         const int own = step.output + threadIdx.x;
         if (IS_FP8)
-            copy_word(&ring.scales[step.stage][threadIdx.x], scale_of(linear, own, step.input),
-                      own < linear.outputs);
+            cp_async_4(&ring.scales[step.stage][threadIdx.x], scale_of(linear, own, step.input),
+                       own < linear.outputs);
     }
 
     // What the other rows hold spoils only sums that are not stored.
@@ -145,12 +145,12 @@ struct Tiler {
 #pragma unroll
             for (int box = 0; box < Ring::BOXES; box++) {
                 const int input = step.input + box * BOX_INPUTS + chunk * CHUNK;
-                copy_chunk(ring.tokens[step.stage][box].at(row, chunk),
-                           task.in + (size_t)rows[row].first_chunk * CHUNK + input,
-                           input < task.linear.inputs);
+                cp_async_16(ring.tokens[step.stage][box].at(row, chunk),
+                            task.in + (size_t)rows[row].first_chunk * CHUNK + input,
+                            input < task.linear.inputs);
             }
         }
-        commit_copies();
+        cp_async_commit();
     }
 
     // Row r of the tensor cores' operand m is the warp's output r % 8 * 4 + r / 8 * 2 + m.
@@ -168,8 +168,8 @@ struct Tiler {
                 operands[k + 1] = {upper.z, lower.z, upper.w, lower.w};
             } else {
                 const int row = first + lane % 8 * 4 + lane / 8 % 2 * 2;
-                operands[k] = load_matrices(ring.weights_at(stage, row, 2 * k + lane / 16));
-                operands[k + 1] = load_matrices(ring.weights_at(stage, row, 2 * k + 2 + lane / 16));
+                operands[k] = ldmatrix(ring.weights_at(stage, row, 2 * k + lane / 16));
+                operands[k + 1] = ldmatrix(ring.weights_at(stage, row, 2 * k + 2 + lane / 16));
             }
         }
     }
@@ -188,11 +188,11 @@ struct Tiler {
             for (int i = 0; i < 2 * GROUP / 8; i++) {
                 const int half = i / (GROUP / 8), n = first / 8 + i % (GROUP / 8);
                 const uint4 x = IS_FP8 ? *tokens.at(8 * n + lane / 4, lane % 4 * 2 + half)
-                                       : load_matrices(tokens.at(8 * n + lane % 8, 4 * half + lane / 8));
+                                       : ldmatrix(tokens.at(8 * n + lane % 8, 4 * half + lane / 8));
 #pragma unroll
-                for (int m = 0; m < 2; m++) multiply_add(sums[m][n], operands[m][2 * half], x.x, x.y);
+                for (int m = 0; m < 2; m++) mma(sums[m][n], operands[m][2 * half], x.x, x.y);
 #pragma unroll
-                for (int m = 0; m < 2; m++) multiply_add(sums[m][n], operands[m][2 * half + 1], x.z, x.w);
+                for (int m = 0; m < 2; m++) mma(sums[m][n], operands[m][2 * half + 1], x.z, x.w);
             }
         }
     }
@@ -203,7 +203,7 @@ struct Tiler {
         Step ahead = start;
 #pragma unroll 1
         for (int i = 1; i < STAGES; i++, advance(ahead)) fetch_weights(ahead);
-        wait_for_inputs();
+        pdl_wait();
         if (threadIdx.x < task.tokens) rows[threadIdx.x] = place(threadIdx.x);
         __syncthreads();
         ahead = start;
@@ -215,7 +215,7 @@ struct Tiler {
 #pragma unroll 1
             for (int input = task.first_input; input < task.end_input;
                  input += STEP, advance(ahead), stage = next(stage)) {
-                wait_for_copies<STAGES - 2>();
+                cp_async_wait<STAGES - 2>();
                 __syncthreads();
                 fetch_weights(ahead);
                 fetch_tokens(ahead);

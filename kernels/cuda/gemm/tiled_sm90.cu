@@ -5,8 +5,8 @@
 // together, and share their weights through L2. One warp looks up the tasks, one copies weights and two
 // gather tokens. Two warpgroups each take half of a tile's outputs, on wgmma's fixed side, and as many tokens
 // as there are, in steps of 32.
-#include "kernels/cuda/sm90.cuh"
 #include "kernels/cuda/gemm/tile_tasks.cuh"
+#include "kernels/cuda/sm90.cuh"
 
 constexpr int GROUPS = 2, STAGES = 4, PLANS = 4;
 // Weights are copied in groups of so many rows, sorted by their remainder in fours. So a lane gets the sums
@@ -23,10 +23,10 @@ struct TilesBlock {
         TileTask task;
         TileRow rows[WIDE_TILE];
     } plans[PLANS];
-    Barrier filled[STAGES], emptied[STAGES];
+    Mbarrier filled[STAGES], emptied[STAGES];
     // A plan is named once it has its task, and planned once it has its rows. Near its end the next is
     // wanted.
-    Barrier wanted[PLANS], named[PLANS], planned[PLANS], finished[PLANS];
+    Mbarrier wanted[PLANS], named[PLANS], planned[PLANS], finished[PLANS];
 };
 
 struct TilesJob {
@@ -46,14 +46,14 @@ constexpr int STEP = IS_FP8 ? FP8_RUN : BOX_WIDTH; // inputs in a stage
 template <typename Tasks>
 static __device__ void plan_tasks(TilesBlock &block, const Tasks &tasks, unsigned *taken) {
     auto take_number = [&] { return uniform(lane_id() == 0 ? gridDim.x + atomicAdd(taken, 1) : 0); };
-    if (Tasks::ARE_COMPUTED) wait_for_inputs();
+    if (Tasks::ARE_COMPUTED) pdl_wait();
     for (unsigned number = blockIdx.x, turn = 0;; number = take_number()) {
         const TileTask task = number < tasks.count ? tasks.task(number) : TileTask{};
         if (task.tokens > 0 && task.first_output >= task.end_output) continue;
         TilesBlock::Plan &plan = block.plans[turn % PLANS];
         block.finished[turn % PLANS].wait(turn / PLANS - 1);
         if (lane_id() == 0) plan.task = task, block.named[turn % PLANS].arrive();
-        wait_for_inputs();
+        pdl_wait();
         if (task.tokens > 0) {
             TileRow rows[WIDE_TILE / WARP];
 #pragma unroll
@@ -72,7 +72,7 @@ static __device__ void plan_tasks(TilesBlock &block, const Tasks &tasks, unsigne
 
 // Every thread of the other warps calls it, to follow(plan, slot) once that is `ready`.
 template <typename Follow>
-static __device__ void for_each_plan(TilesBlock &block, Barrier (&ready)[PLANS], Follow follow) {
+static __device__ void for_each_plan(TilesBlock &block, Mbarrier (&ready)[PLANS], Follow follow) {
     for (unsigned turn = 0;; turn++) {
         ready[turn % PLANS].wait(turn / PLANS);
         const TilesBlock::Plan &plan = block.plans[turn % PLANS];
@@ -110,19 +110,19 @@ static __device__ void feed_weights(TilesBlock &block, const TilesJob &job) {
                            CEIL_DIV(task.end_input - task.first_input, STEP<IS_FP8>);
         const unsigned time_to_ask = turn + max(stages - LEAD, 0);
         fill_stages<IS_FP8>(block, task, turn, [&](int stage, int output, int input) {
-            Barrier &filled = block.filled[stage];
+            Mbarrier &filled = block.filled[stage];
             if (lane_id() == 0) {
                 filled.arrive_expecting(sizeof block.stages[0].weights);
-                copy_deep_box(&block.stages[stage].weights, is_shared ? job.shared : job.held, input,
-                              output / SORTED_ROWS, expert, filled, reuse);
+                tma_load_5d(&block.stages[stage].weights, is_shared ? job.shared : job.held, input,
+                            output / SORTED_ROWS, expert, filled, reuse);
                 if (turn == time_to_ask) block.wanted[slot].arrive();
             }
             if constexpr (IS_FP8) {
 #pragma unroll
                 for (int first = 0; first < HOPPER_OUTPUTS; first += 4 * WARP) {
                     const int row = first + 4 * lane_id();
-                    copy_chunk((uint4 *)&block.stages[stage].scales[row],
-                               scale_of(linear, output + row, input), output + row < linear.outputs);
+                    cp_async_16((uint4 *)&block.stages[stage].scales[row],
+                                scale_of(linear, output + row, input), output + row < linear.outputs);
                 }
                 filled.arrive_after_copies();
             }
@@ -149,7 +149,7 @@ static __device__ void gather_tokens(TilesBlock &block) {
 #pragma unroll
             for (int i = 0; i < ROWS; i++) {
                 if (i * AT_ONCE < rows_left)
-                    copy_chunk(to + i * GATHERERS, from + starts[i], input + chunk * VALUES < inputs);
+                    cp_async_16(to + i * GATHERERS, from + starts[i], input + chunk * VALUES < inputs);
             }
             block.filled[stage].arrive_after_copies();
         });
@@ -176,12 +176,12 @@ struct Multiplier {
     template <int N, bool ADDS>
     __device__ void start(float (&sums)[N / 8][4], int m) const {
         const TilesBlock::Stage &stage = block.stages[turn % STAGES];
-        const Operand tokens(&stage.tokens),
+        const MatrixDescriptor tokens(&stage.tokens),
             weights(stage.weights.values[HOPPER_OUTPUTS / GROUPS * group + 8 * m], 16, sizeof(Box<16>));
-        group_multiply<N, ADDS, IS_FP8>(sums, weights.bits, tokens.bits);
+        wgmma<N, ADDS, IS_FP8>(sums, weights.bits, tokens.bits);
 #pragma unroll
         for (int k = 16; k < BOX_WIDTH; k += 16)
-            group_multiply<N, true, IS_FP8>(sums, weights.after(k), tokens.after(k));
+            wgmma<N, true, IS_FP8>(sums, weights.after(k), tokens.after(k));
     }
 
     // The tensor cores lose bits in long sums of FP8, so each stage's are added here.
@@ -191,17 +191,17 @@ struct Multiplier {
 #pragma unroll
         for (int m = 0; m < 2; m++) {
             float part[N / 8][4];
-            begin_products();
+            wgmma_fence();
             start<N, false>(part, m);
-            commit_products();
+            wgmma_commit();
             const float2 scale = m ? float2{scales.y, scales.w} : float2{scales.x, scales.z};
-            wait_for_products<0>();
-            pin(part);
+            wgmma_wait<0>();
+            fence_accumulators(part);
             if (m == 1) release(turn);
 #pragma unroll
             for (int i = 0; i < N / 2; i++)
                 sums[m][i / 4][i % 4] += part[i / 4][i % 4] * (i % 4 < 2 ? scale.x : scale.y);
-            pin(sums[m]);
+            fence_accumulators(sums[m]);
         }
     }
 
@@ -212,25 +212,25 @@ struct Multiplier {
                   end_output = uniform(task.end_output);
         for (int output = uniform(task.first_output); output < end_output; output += HOPPER_OUTPUTS) {
             float sums[2][N / 8][4] = {};
-            pin(sums[0]), pin(sums[1]);
+            fence_accumulators(sums[0]), fence_accumulators(sums[1]);
 #pragma unroll 1
             for (int input = first_input; input < end_input; input += STEP<IS_FP8>, turn++) {
                 block.filled[turn % STAGES].wait(turn / STAGES);
-                publish_to_engines(); // the gathered tokens
+                fence_proxy_async(); // the gathered tokens
                 if constexpr (IS_FP8) {
                     add_in_fp8<N>(sums);
                 } else {
-                    begin_products();
+                    wgmma_fence();
                     start<N, true>(sums[0], 0);
                     start<N, true>(sums[1], 1);
-                    commit_products();
-                    wait_for_products<1>();
+                    wgmma_commit();
+                    wgmma_wait<1>();
                     if (input > first_input) release(turn - 1);
                 }
             }
             if (!IS_FP8) {
-                wait_for_products<0>();
-                pin(sums[0]), pin(sums[1]);
+                wgmma_wait<0>();
+                fence_accumulators(sums[0]), fence_accumulators(sums[1]);
                 release(turn - 1);
             }
             store_tile(task, plan.rows, sums, output + own_output());
@@ -255,7 +255,7 @@ static __global__ __launch_bounds__((1 + GROUPS) * WARPGROUP,
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     constexpr int MULTIPLYING_WARPS = GROUPS * WARPGROUP / WARP;
     auto &block = shared_as<TilesBlock>();
-    let_next_kernel_start();
+    pdl_launch_dependents();
     if (threadIdx.x < STAGES) {
         block.filled[threadIdx.x].set_up(1 + GATHERERS + (IS_FP8 ? WARP : 0));
         block.emptied[threadIdx.x].set_up(MULTIPLYING_WARPS);
@@ -265,9 +265,9 @@ static __global__ __launch_bounds__((1 + GROUPS) * WARPGROUP,
         block.planned[threadIdx.x].set_up(WARP);
         block.finished[threadIdx.x].set_up(MULTIPLYING_WARPS + 1 + GATHERERS / WARP);
     }
-    prefetch_map(job.held);
+    prefetch_tensor_map(job.held);
     __syncthreads();
-    if (warp_id() > 1) wait_for_inputs();
+    if (warp_id() > 1) pdl_wait();
     // The feeders give their registers to the others.
     const int role = uniform(threadIdx.x / WARPGROUP);
     if (role == 0) {

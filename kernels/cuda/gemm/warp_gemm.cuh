@@ -25,7 +25,7 @@ struct Fragments {
             const Bf16 *from = own + row * width + column;
             uint4 &v = chunks[i / ROWS][i % ROWS] = {};
             if (row >= rows_left || column >= columns_left) continue;
-            v = IS_WEIGHT ? stream_chunk(from) : *(const uint4 *)from;
+            v = IS_WEIGHT ? load_streaming(from) : *(const uint4 *)from;
         }
     }
 };
@@ -83,7 +83,7 @@ template <Format FORMAT, int TOKENS, int OUTPUTS>
 struct WarpProduct {
     static constexpr int TOKEN_TILES = TOKENS / 8, OUTPUT_TILES = OUTPUTS / 16,
                          DEPTH = WARP_RUN<OUTPUTS> / (4 * CHUNK);
-    using Sums = float[OUTPUT_TILES][TOKEN_TILES][4]; // laid out as in multiply_add
+    using Sums = float[OUTPUT_TILES][TOKEN_TILES][4]; // laid out as in mma
     WeightFragments<FORMAT, OUTPUTS / 8, DEPTH> weights;
     Fragments<TOKEN_TILES, DEPTH, STRETCH<FORMAT>> tokens;
 
@@ -103,8 +103,8 @@ struct WarpProduct {
                       depth = i / TOKEN_TILES / OUTPUT_TILES;
             const uint4 upper = weights.chunk(depth, 2 * m), lower = weights.chunk(depth, 2 * m + 1),
                         x = tokens.chunks[depth][n];
-            multiply_add(sums[m][n], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
-            multiply_add(sums[m][n], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
+            mma(sums[m][n], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
+            mma(sums[m][n], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
         }
     }
 };

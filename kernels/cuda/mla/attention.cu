@@ -12,7 +12,7 @@ using Softmax = RunningSoftmax<WEIGHED, 1>;
 using Tile = SharedRows<LATENT_ROW, KEYS>;
 
 template <int QUADS, bool IS_FP8_>
-struct LatentBlock {
+struct MlaBlock {
     static constexpr bool IS_FP8 = IS_FP8_;
     static constexpr int ROWS = 16 * QUADS, WARPS = QUAD * QUADS, WARP_KEYS = KEYS / WARPS;
     Tile tiles[IS_FP8 ? 1 : STAGES];
@@ -20,31 +20,31 @@ struct LatentBlock {
     Fp8Rows<LATENT_ROW, WARP_KEYS> fetched[IS_FP8 ? STAGES : 1][IS_FP8 ? WARPS : 1];
 
     // Each warp starts copying its share of a tile. Positions past the piece become zeros.
-    __device__ void fetch(const LatentJob &job, const Piece &piece, int key, int stage, Reuse reuse) {
-        if (key >= piece.end) return commit_copies();
+    __device__ void fetch(const MlaJob &job, const Piece &piece, int key, int stage, Reuse reuse) {
+        if (key >= piece.end) return cp_async_commit();
         const int first = WARP_KEYS * warp_id(), count = piece.end - key - first;
         const uint32_t own = lane_id() < min(count, WARP_KEYS)
                                  ? slot_of(job.batch, piece.first_block, key + first + lane_id())
                                  : 0;
         const int first_new = max(piece.span_position - key - first, 0); // this step stores the rest
         if constexpr (IS_FP8) {
-            if (first_new < min(count, WARP_KEYS)) wait_for_inputs();
+            if (first_new < min(count, WARP_KEYS)) pdl_wait();
             fetched[stage][warp_id()].fetch(fp8_cache_of(job.attention, job.batch), own, count, reuse);
         } else {
 #pragma unroll
             for (int row = 0; row < WARP_KEYS; row++) {
-                if (row == first_new && row < count) wait_for_inputs();
+                if (row == first_new && row < count) pdl_wait();
                 const Bf16 *from = cache_row(job.attention, __shfl_sync(ALL_LANES, own, row));
 #pragma unroll
                 for (int i = 0; i < Tile::CHUNKS; i += WARP) {
                     const int chunk = i + lane_id();
                     if (chunk < Tile::CHUNKS)
-                        copy_chunk(tiles[stage].at(first + row, chunk), from + chunk * CHUNK,
-                                   row < count && chunk * CHUNK < job.attention.head_size, reuse);
+                        cp_async_16(tiles[stage].at(first + row, chunk), from + chunk * CHUNK,
+                                    row < count && chunk * CHUNK < job.attention.head_size, reuse);
                 }
             }
         }
-        commit_copies();
+        cp_async_commit();
     }
 
     // All of a quad's warps get the same bits.
@@ -67,7 +67,7 @@ struct LatentBlock {
 };
 
 // One block's rows of a decoding span, and one split of its keys. No rows past the last split.
-static __device__ Piece find_split(const LatentJob &job, int rows, int split, int first_row) {
+static __device__ Piece find_split(const MlaJob &job, int rows, int split, int first_row) {
     const Batch &batch = job.batch;
     const Splits splits(job);
     int earlier;
@@ -90,7 +90,7 @@ static __device__ Piece find_split(const LatentJob &job, int rows, int split, in
 
 // One warp's quarter of the results of its 16 rows.
 template <typename Block>
-static __device__ Softmax attend_piece(Block &block, const LatentJob &job, const Pieces &pieces,
+static __device__ Softmax attend_piece(Block &block, const MlaJob &job, const Pieces &pieces,
                                        const Piece &piece, Reuse reuse) {
     const int first_row = warp_id() / QUAD * 16, quarter = warp_id() % QUAD;
     const Bf16 *upper = pieces.head_of(piece, first_row + Softmax::row(0, 0), job.heads()),
@@ -98,7 +98,7 @@ static __device__ Softmax attend_piece(Block &block, const LatentJob &job, const
 #pragma unroll 1
     for (int stage = 0; stage < STAGES; stage++)
         block.fetch(job, piece, piece.begin + stage * KEYS, stage, reuse);
-    wait_for_inputs();
+    pdl_wait();
     auto pair = [&](const Bf16 *head, int chunk) {
         const int column = Softmax::column(quarter * SCORED_CHUNKS + chunk);
         return head && column < job.attention.head_size ? *(const uint32_t *)(head + column) : 0;
@@ -112,7 +112,7 @@ static __device__ Softmax attend_piece(Block &block, const LatentJob &job, const
 #pragma unroll 1
     for (int key = piece.begin, stage = 0; key < piece.end; key += KEYS, stage ^= 1) {
         Tile &tile = block.tiles[Block::IS_FP8 ? 0 : stage];
-        wait_for_copies<STAGES - 1>();
+        cp_async_wait<STAGES - 1>();
         if constexpr (Block::IS_FP8) {
             __syncwarp();
             block.fetched[stage][warp_id()].widen_into(tile, Block::WARP_KEYS * warp_id());
@@ -147,12 +147,12 @@ static __device__ void write_results(const Softmax &softmax, int rank, Result re
 
 template <typename Block>
 static __global__ __launch_bounds__(Block::WARPS *WARP,
-                                    1) void attend_splits(const __grid_constant__ LatentJob job) {
+                                    1) void attend_splits(const __grid_constant__ MlaJob job) {
     const int heads = job.attention.heads, groups = CEIL_DIV(heads, Block::ROWS), split = blockIdx.x / groups;
-    let_next_kernel_start();
+    pdl_launch_dependents();
     const Pieces pieces = {job.attention, job.batch, Block::ROWS, StagedSpans({}, job.batch)};
     const Piece piece = find_split(job, Block::ROWS, split, blockIdx.x % groups * Block::ROWS);
-    if (piece.rows == 0) return wait_for_inputs();
+    if (piece.rows == 0) return pdl_wait();
     const Softmax softmax =
         attend_piece(shared_as<Block>(), job, pieces, piece, groups == 1 ? Reuse::NONE : Reuse::LIKELY);
     const size_t first_entry = (size_t)split * heads + piece.first_row;
@@ -171,12 +171,12 @@ static __global__ __launch_bounds__(Block::WARPS *WARP,
 // Each head's query is replaced by its result.
 template <typename Block>
 static __global__ __launch_bounds__(Block::WARPS *WARP,
-                                    1) void attend_absorbed(const __grid_constant__ LatentJob job) {
-    let_next_kernel_start();
+                                    1) void attend_absorbed(const __grid_constant__ MlaJob job) {
+    pdl_launch_dependents();
     const Pieces pieces = {job.attention, job.batch, Block::ROWS, StagedSpans(job.staging, job.batch)};
     for (int number = blockIdx.x;; number += gridDim.x) {
         const Piece piece = pieces.find(number);
-        if (piece.rows == 0) return wait_for_inputs();
+        if (piece.rows == 0) return pdl_wait();
         write_results(attend_piece(shared_as<Block>(), job, pieces, piece, Reuse::LIKELY), job.rank,
                       [&](int row) { return pieces.head_of(piece, row, job.heads()); });
     }
@@ -184,7 +184,7 @@ static __global__ __launch_bounds__(Block::WARPS *WARP,
 
 // The splits should just fill the GPU, or else be so many that it stays busy. There is always room for each
 // span's last on top of those wanted.
-void plan_splits(const CudaDevice *device, LatentJob *job) {
+void plan_splits(const CudaDevice *device, MlaJob *job) {
     const int spans = job->batch.decode_count, heads = job->attention.heads;
     const bool fits_two = heads <= 16 && device->is_hopper && device->shared_percent == ALL_SHARED;
     const int room = MAX((1 + fits_two) * device->multiprocessors / CEIL_DIV(heads, 32), 1);
@@ -194,9 +194,9 @@ void plan_splits(const CudaDevice *device, LatentJob *job) {
 }
 
 template <bool IS_FP8>
-static void launch_forms(CudaDevice *device, const LatentJob &job) {
-    using Narrow = LatentBlock<1, IS_FP8>;
-    using Wide = LatentBlock<2, IS_FP8>;
+static void launch_forms(CudaDevice *device, const MlaJob &job) {
+    using Narrow = MlaBlock<1, IS_FP8>;
+    using Wide = MlaBlock<2, IS_FP8>;
     const Batch &batch = job.batch;
     const int heads = job.attention.heads;
     if (batch.decode_count > 0 && heads <= Narrow::ROWS)
@@ -212,6 +212,6 @@ static void launch_forms(CudaDevice *device, const LatentJob &job) {
     }
 }
 
-void attend_to_latents(CudaDevice *device, const LatentJob &job) {
+void attend_to_latents(CudaDevice *device, const MlaJob &job) {
     job.attention.fp8_cache ? launch_forms<true>(device, job) : launch_forms<false>(device, job);
 }

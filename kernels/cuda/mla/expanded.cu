@@ -1,24 +1,23 @@
 // Latent attention for long spans. Their whole sequences are expanded to each head's keys and values, for
 // prefill attention. That takes under a third of the arithmetic, once enough tokens share the expansion.
-#include "kernels/cuda/mla/mla.cuh"
 #include "kernels/cuda/gemm/tiled_sm80.cuh"
+#include "kernels/cuda/mla/mla.cuh"
 
 constexpr int FEWEST_EXPANDED = 192; // tokens
 constexpr int BLOCK_OUTPUTS = 4 * TILE_OUTPUTS;
 
 // A block takes WIDE_TILE positions at a time, straight from the cache, and some of the outputs. Bound by the
 // tensor cores.
-static __global__ __launch_bounds__(TILE_THREADS,
-                                    2) void expand_latents(const __grid_constant__ LatentJob job,
-                                                           const Latent latent) {
+static __global__ __launch_bounds__(TILE_THREADS, 2) void expand_latents(const __grid_constant__ MlaJob job,
+                                                                         const Mla latent) {
     constexpr int SHARED_CHUNKS = SHARED_SIZE / CHUNK;
     const Batch &batch = job.batch;
     const int outputs = latent.expand.outputs, blocks = CEIL_DIV(outputs, BLOCK_OUTPUTS);
-    let_next_kernel_start();
+    pdl_launch_dependents();
     const StagedSpans staged(job.staging, batch);
     for (int number = blockIdx.x;; number += gridDim.x) {
         const StagedSpans::Run run = staged.find_run(batch, number / blocks, WIDE_TILE);
-        if (run.rows == 0) return wait_for_inputs();
+        if (run.rows == 0) return pdl_wait();
         const int first_output = number % blocks * BLOCK_OUTPUTS;
         const TileTask task = {Epilogue::STORE,
                                job.staging.rows,
@@ -44,15 +43,15 @@ static __global__ __launch_bounds__(TILE_THREADS,
     }
 }
 
-Staging expansion_for(const CudaDevice *device, const LatentJob &job, const Latent *latent) {
-    const bool fits = latent->plain_size == EXPANDED_SIZE && latent->value_size == EXPANDED_SIZE &&
+Staging expansion_for(const CudaDevice *device, const MlaJob &job, const Mla *latent) {
+    const bool fits = latent->nope_size == EXPANDED_SIZE && latent->value_size == EXPANDED_SIZE &&
                       job.attention.head_size - job.rank == SHARED_SIZE;
     if (!fits || job.attention.fp8_cache || job.batch.token_count - job.batch.decode_count < FEWEST_EXPANDED)
         return {};
     return Staging::from(device, job.work.expanded, latent->expand.outputs + SHARED_SIZE, FEWEST_EXPANDED);
 }
 
-void attend_to_expanded(CudaDevice *device, const LatentJob &job, const Latent *latent, HeadArray queries,
+void attend_to_expanded(CudaDevice *device, const MlaJob &job, const Mla *latent, HeadArray queries,
                         HeadArray out) {
     launch<expand_latents>(device, tile_grid<WIDE_TILE>(2 * device->multiprocessors), job, *latent);
     Prefill by_head = {job.attention, job.batch, queries, out, job.staging};

@@ -28,7 +28,7 @@ constexpr int MOST_STORING_WARPS = ROW_WARPS + MAX_LATENT_RANK / CHUNK / WARP;
 // A block a token, a thread a chunk: first those of its row of the cache, then those of its compressed
 // queries.
 static __global__ __launch_bounds__(MOST_STORING_WARPS *WARP) void store_latents(
-    const __grid_constant__ LatentJob job, const Latent latent, const Bf16 *in, size_t width) {
+    const __grid_constant__ MlaJob job, const Mla latent, const Bf16 *in, size_t width) {
     __shared__ float squares[MOST_STORING_WARPS];
     __shared__ uint32_t peaks[ROW_WARPS];
     const Attention &attention = job.attention;
@@ -36,15 +36,15 @@ static __global__ __launch_bounds__(MOST_STORING_WARPS *WARP) void store_latents
     const int token = blockIdx.x, chunk = threadIdx.x - is_query * ROW_THREADS, lane = lane_id(),
               size = is_query ? latent.query_up.inputs : job.rank;
     const bool is_normed = chunk * CHUNK < size, is_cached = !is_query && chunk * CHUNK < attention.head_size;
-    const Norm norm = is_query ? latent.query_norm : latent.norm;
-    let_next_kernel_start();
+    const RmsNorm norm = is_query ? latent.query_norm : latent.norm;
+    pdl_launch_dependents();
     const int slot = job.batch.slots[token];
     Eight gain = Eight::all(norm.zero_centred);
     ChunkTurn turn = {};
     if (is_normed) gain.add(((const uint4 *)norm.gain)[chunk]);
     if (is_cached && !is_normed) turn.prepare(attention, job.batch.positions[token], chunk - size / CHUNK);
     in += token * width + (is_query ? 0 : width - attention.head_size);
-    wait_for_inputs();
+    pdl_wait();
 
     uint4 own = is_normed || is_cached ? ((const uint4 *)in)[chunk] : uint4{};
     Eight x = Eight::of(own);
@@ -77,32 +77,32 @@ static __device__ int slab_row(int dimension) {
 }
 
 // The block turns one token's queries. Expanded spans read them in place, and absorbed ones in work.heads.
-static __device__ void turn_queries(const LatentJob &job, HeadArray queries, int plain_size, int token) {
+static __device__ void turn_queries(const MlaJob &job, HeadArray queries, int nope_size, int token) {
     const int chunks = (job.attention.head_size - job.rank) / CHUNK, chunk = threadIdx.x % chunks,
               step = ABSORBING_THREADS / chunks;
     ChunkTurn turn;
     turn.prepare(job.attention, job.batch.positions[token], chunk);
-    wait_for_inputs();
+    pdl_wait();
     if (threadIdx.x >= step * chunks) return;
     for (int head = threadIdx.x / chunks; head < job.attention.heads; head += step) {
-        uint4 &own = ((uint4 *)(queries.at(token, head) + plain_size))[chunk];
+        uint4 &own = ((uint4 *)(queries.at(token, head) + nope_size))[chunk];
         ((uint4 *)(job.heads().at(token, head) + job.rank))[chunk] = own = turn.apply(own);
     }
 }
 
 // One warp takes 16 of the slabs' columns for up to 16 tokens, whose queries go straight to registers.
-static __device__ void absorb_tokens(const LatentJob &job, Slab *slabs, HeadArray queries, int plain_size,
+static __device__ void absorb_tokens(const MlaJob &job, Slab *slabs, HeadArray queries, int nope_size,
                                      int head, TokenRun run, int first_column) {
     const int lane = lane_id(), rows[] = {lane / 4, lane / 4 + 8};
     float sums[2][4] = {};
 #pragma unroll 1
-    for (int first = 0; first < plain_size; first += SLAB_ROWS, slabs++) {
+    for (int first = 0; first < nope_size; first += SLAB_ROWS, slabs++) {
         uint4 chunks[SLAB_ROWS / 32][2];
 #pragma unroll
         for (int i = 0; i < SLAB_ROWS / 16; i++) {
             const Bf16 *query = queries.at(run.first + min(rows[i % 2], run.count - 1), head);
             const int dimension = first + i / 2 * 32 + lane % 4 * CHUNK;
-            chunks[i / 2][i % 2] = dimension < plain_size ? *(const uint4 *)(query + dimension) : uint4{};
+            chunks[i / 2][i % 2] = dimension < nope_size ? *(const uint4 *)(query + dimension) : uint4{};
         }
         __syncwarp(); // or the assembler would put off some loads until the first products are done
 #pragma unroll
@@ -122,26 +122,26 @@ static __device__ void absorb_tokens(const LatentJob &job, Slab *slabs, HeadArra
 }
 
 // Each of `teams` has a block for every slab of every head. After those comes a block for each token's RoPE.
-static __global__
-__launch_bounds__(ABSORBING_THREADS) void absorb_queries(const __grid_constant__ LatentJob job,
-                                                         const Latent latent, HeadArray queries, int teams) {
+static __global__ __launch_bounds__(ABSORBING_THREADS) void absorb_queries(const __grid_constant__ MlaJob job,
+                                                                           const Mla latent,
+                                                                           HeadArray queries, int teams) {
     constexpr int ROWS = ABSORBING_THREADS / Slab::CHUNKS, AT_ONCE = SLAB_ROWS / ROWS;
     Slab *own = &shared_as<Slab>();
     const int slabs = CEIL_DIV(job.rank, SLAB), team_size = slabs * job.attention.heads,
-              plain_size = latent.plain_size;
-    let_next_kernel_start();
+              nope_size = latent.nope_size;
+    pdl_launch_dependents();
     if (blockIdx.x >= teams * team_size)
-        return turn_queries(job, queries, plain_size, blockIdx.x - teams * team_size);
+        return turn_queries(job, queries, nope_size, blockIdx.x - teams * team_size);
     const int first_column = blockIdx.x % slabs * SLAB, head = blockIdx.x % team_size / slabs,
               chunk = threadIdx.x % Slab::CHUNKS;
-    const Linear keys = outputs_of(latent.expand, head * (plain_size + latent.value_size), plain_size);
+    const Linear keys = outputs_of(latent.expand, head * (nope_size + latent.value_size), nope_size);
     // What lies past the edges is a copy of them, and meets zeros or is not stored.
 #pragma unroll 1
-    for (int first = 0; first < plain_size; first += SLAB_ROWS) {
+    for (int first = 0; first < nope_size; first += SLAB_ROWS) {
         const int row = threadIdx.x / Slab::CHUNKS;
         uint4 chunks[AT_ONCE];
         load_weights(keys, chunks, [&](int i) {
-            return int2{min(first + row + i * ROWS, plain_size - 1),
+            return int2{min(first + row + i * ROWS, nope_size - 1),
                         min(first_column + chunk * CHUNK, job.rank - CHUNK)};
         });
 #pragma unroll
@@ -152,17 +152,17 @@ __launch_bounds__(ABSORBING_THREADS) void absorb_queries(const __grid_constant__
     const StagedSpans staged(job.staging, job.batch);
     for (int number = blockIdx.x / team_size;; number += teams) {
         const TokenRun run = find_absorbed(job.batch, staged, number, 16);
-        wait_for_inputs();
+        pdl_wait();
         if (run.count == 0) return;
-        absorb_tokens(job, own, queries, plain_size, head, run, first_column);
+        absorb_tokens(job, own, queries, nope_size, head, run, first_column);
     }
 }
 
-void cuda_attend_latent(Device *base, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention *attention,
-                        const Latent *latent, const Batch *batch) {
+void cuda_mla(Device *base, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention *attention, const Mla *latent,
+              const Batch *batch) {
     CudaDevice *device = cuda_of(base);
     const int tokens = batch->token_count, heads = attention->heads, rank = latent->expand.inputs,
-              query_rank = latent->query_up.inputs, query_size = latent->plain_size + attention->head_size;
+              query_rank = latent->query_up.inputs, query_size = latent->nope_size + attention->head_size;
     INVARIANT(gpu_takes_latent(rank, attention->head_size) && !latent->expand.bias);
     const WorkLimits sizes = {.tokens = tokens,
                               .spans = batch->decode_count,
@@ -170,7 +170,7 @@ void cuda_attend_latent(Device *base, Bf16 *out, Bf16 *queries, Bf16 *in, const 
                               .head_size = attention->head_size,
                               .latent_rank = rank,
                               .query_rank = query_rank};
-    LatentJob job = {*attention, *batch, rank, latent_work_lay_out(device->scratch.work, &sizes)};
+    MlaJob job = {*attention, *batch, rank, latent_work_lay_out(device->scratch.work, &sizes)};
     INVARIANT(job.work.bytes <= device->scratch.work_bytes);
     job.attention.head_size += rank;
     job.staging = expansion_for(device, job, latent);
@@ -178,7 +178,7 @@ void cuda_attend_latent(Device *base, Bf16 *out, Bf16 *queries, Bf16 *in, const 
     const size_t width = (query_rank ? query_rank : heads * query_size) + job.attention.head_size;
     launch<store_latents>(device, {tokens, ROW_THREADS + ROUND_UP(query_rank / CHUNK, WARP)}, job, *latent,
                           in, width);
-    if (query_rank) cuda_matmul(device, queries, job.work.compressed, tokens, &latent->query_up);
+    if (query_rank) cuda_gemm(device, queries, job.work.compressed, tokens, &latent->query_up);
     const HeadArray query_heads = {query_rank ? queries : in, query_rank ? heads * query_size : width,
                                    query_size},
                     out_heads = {out, (size_t)heads * latent->value_size, latent->value_size};
@@ -186,7 +186,7 @@ void cuda_attend_latent(Device *base, Bf16 *out, Bf16 *queries, Bf16 *in, const 
               teams = MIN(CEIL_DIV(tokens, 32), CEIL_DIV(4 * device->multiprocessors, team_size));
     launch<absorb_queries>(device,
                            {teams * team_size + tokens, ABSORBING_THREADS,
-                            CEIL_DIV(latent->plain_size, SLAB_ROWS) * sizeof(Slab)},
+                            CEIL_DIV(latent->nope_size, SLAB_ROWS) * sizeof(Slab)},
                            job, *latent, query_heads, teams);
     plan_splits(device, &job);
     attend_to_latents(device, job);

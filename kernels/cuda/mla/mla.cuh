@@ -6,11 +6,11 @@
 
 constexpr int LATENT_KEYS = 32; // of a tile
 
-struct LatentJob {
+struct MlaJob {
     Attention attention; // but its head_size is that of a row of the cache
     Batch batch;
     int rank;
-    LatentWork work;
+    MlaWork work;
     Staging staging;                // of the spans that are expanded rather than absorbed
     int wanted_splits, most_splits; // of all decoding spans together
 
@@ -25,7 +25,7 @@ struct Splits {
     int keys; // of one, at most
 
     // As fine as there is room for.
-    __device__ explicit Splits(const LatentJob &job) : keys(LATENT_KEYS) {
+    __device__ explicit Splits(const MlaJob &job) : keys(LATENT_KEYS) {
         int tiles = CEIL_DIV(max(before(job, job.batch.decode_count), 1), job.wanted_splits);
         for (;; tiles += CEIL_DIV(tiles, 16)) {
             keys = tiles * LATENT_KEYS;
@@ -37,7 +37,7 @@ struct Splits {
         return CEIL_DIV(span.length, keys);
     }
 
-    __device__ int before(const LatentJob &job, int span) const {
+    __device__ int before(const MlaJob &job, int span) const {
         int count;
         find_span(job.batch.spans, 0, span, INT_MAX, count, [&](const Span &span) { return of(span); });
         return count;
@@ -78,13 +78,13 @@ __device__ void load_weights(const Linear &linear, uint4 (&chunks)[COUNT], Place
 }
 
 // latent_attention.cu. The first sets the job's numbers of splits.
-void plan_splits(const CudaDevice *device, LatentJob *job);
-void attend_to_latents(CudaDevice *device, const LatentJob &job);
+void plan_splits(const CudaDevice *device, MlaJob *job);
+void attend_to_latents(CudaDevice *device, const MlaJob &job);
 
 // latent_values.cu
-void expand_results(CudaDevice *device, const LatentJob &job, const Latent *latent, HeadArray out);
+void expand_results(CudaDevice *device, const MlaJob &job, const Mla *latent, HeadArray out);
 
 // latent_expanded.cu. The staging has no room where no span can be expanded.
-Staging expansion_for(const CudaDevice *device, const LatentJob &job, const Latent *latent);
-void attend_to_expanded(CudaDevice *device, const LatentJob &job, const Latent *latent, HeadArray queries,
+Staging expansion_for(const CudaDevice *device, const MlaJob &job, const Mla *latent);
+void attend_to_expanded(CudaDevice *device, const MlaJob &job, const Mla *latent, HeadArray queries,
                         HeadArray out);

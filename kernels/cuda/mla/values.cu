@@ -14,7 +14,7 @@ struct Results {
     int count;
 
     // The whole warp calls these.
-    static __device__ Results of(const LatentJob &job, const Splits &splits, int token, int head, int chunk) {
+    static __device__ Results of(const MlaJob &job, const Splits &splits, int token, int head, int chunk) {
         if (token >= job.batch.decode_count)
             return {(uint4 *)job.heads().at(token, head) + chunk, nullptr, 1};
         const size_t entry = (size_t)splits.before(job, token) * job.attention.heads + head;
@@ -29,16 +29,16 @@ struct Results {
             const float one = log_weights[first * heads],
                         other = first + WARP < count ? log_weights[(first + WARP) * heads] : -INFINITY,
                         higher = fmaxf(peak, fmaxf(one, other));
-            weight = weight * power_of_two(peak - higher) + power_of_two(one - higher) +
-                     power_of_two(other - higher);
+            weight =
+                weight * exp2_approx(peak - higher) + exp2_approx(one - higher) + exp2_approx(other - higher);
             peak = higher;
         }
         const float highest = reduce_lanes(peak, Largest());
-        return highest + __log2f(reduce_lanes(weight * power_of_two(peak - highest), Sum()));
+        return highest + __log2f(reduce_lanes(weight * exp2_approx(peak - highest), Sum()));
     }
 
     // What every `step`th split from `first` on adds to the blend of all.
-    __device__ uint4 share_of_blend(const LatentJob &job, int first, int step) const {
+    __device__ uint4 share_of_blend(const MlaJob &job, int first, int step) const {
         constexpr int AT_ONCE = 5;
         if (first >= count) return {};
         if (!log_weights) return *means;
@@ -58,7 +58,7 @@ struct Results {
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++) {
                 const Eight mean = Eight::of(chunks[i]);
-                const float share = split + i * step < count ? power_of_two(logs[i] - total) : 0;
+                const float share = split + i * step < count ? exp2_approx(logs[i] - total) : 0;
 #pragma unroll
                 for (int j = 0; j < CHUNK; j++) sum.values[j] += share * mean.values[j];
             }
@@ -70,7 +70,7 @@ struct Results {
 // A token has 2^log_shares columns.
 template <int OUTPUTS>
 static __global__ __launch_bounds__(THREADS, OUTPUTS <= 32 ? 2 : 1) void expand_values(
-    const __grid_constant__ LatentJob job, const Latent latent, HeadArray out, int log_shares) {
+    const __grid_constant__ MlaJob job, const Mla latent, HeadArray out, int log_shares) {
     constexpr int PARTS = THREADS / WARP / (OUTPUTS / 16); // warps that share an output's inputs
     constexpr int STEPS = CHUNKS / PARTS / 4;              // of four chunks, by each of them
     // Rows are padded, to spread them over the banks.
@@ -80,9 +80,9 @@ static __global__ __launch_bounds__(THREADS, OUTPUTS <= 32 ? 2 : 1) void expand_
     const int head = blockIdx.x % kinds / slabs, first_output = blockIdx.x % slabs * OUTPUTS;
     const int lane = lane_id(), part = warp_id() % PARTS, row = warp_id() / PARTS * 16 + lane / 4,
               first_chunk = part * 4 * STEPS + lane % 4;
-    let_next_kernel_start();
+    pdl_launch_dependents();
     const Linear values =
-        outputs_of(latent.expand, head * (latent.plain_size + size) + latent.plain_size, size);
+        outputs_of(latent.expand, head * (latent.nope_size + size) + latent.nope_size, size);
     // What lies past the edges is a copy of them, and meets zeros or is not stored.
     uint4 weights[2 * STEPS];
     load_weights(values, weights, [&](int i) {
@@ -99,7 +99,7 @@ static __global__ __launch_bounds__(THREADS, OUTPUTS <= 32 ? 2 : 1) void expand_
         Results results = {};
         if (column >> log_shares < run.count)
             results = Results::of(job, splits, run.first + (column >> log_shares), head, exists ? chunk : 0);
-        wait_for_inputs();
+        pdl_wait();
         if (run.count == 0) return;
         const uint4 share = results.share_of_blend(job, column & (shares - 1), shares);
         means[column][chunk] = exists ? share : uint4{};
@@ -110,8 +110,8 @@ static __global__ __launch_bounds__(THREADS, OUTPUTS <= 32 ? 2 : 1) void expand_
         for (int k = 0; k < STEPS; k++) {
             const uint4 upper = weights[2 * k], lower = weights[2 * k + 1],
                         x = means[lane / 4][first_chunk + 4 * k];
-            multiply_add(own[0], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
-            multiply_add(own[1], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
+            mma(own[0], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
+            mma(own[1], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
         }
         // A token's first column gets the sum of them all.
 #pragma unroll
@@ -137,7 +137,7 @@ static __global__ __launch_bounds__(THREADS, OUTPUTS <= 32 ? 2 : 1) void expand_
 }
 
 template <int OUTPUTS>
-static void launch_values(CudaDevice *device, const LatentJob &job, const Latent *latent, HeadArray out) {
+static void launch_values(CudaDevice *device, const MlaJob &job, const Mla *latent, HeadArray out) {
     const int kinds = CEIL_DIV(latent->value_size, OUTPUTS) * job.attention.heads,
               room = MAX(device->multiprocessors / kinds, 1), tokens = job.batch.token_count;
     int log_shares = __builtin_ctz(COLUMNS);
@@ -147,7 +147,7 @@ static void launch_values(CudaDevice *device, const LatentJob &job, const Latent
 }
 
 // Narrow blocks start sooner, since they fit beside others, but each blends the splits again.
-void expand_results(CudaDevice *device, const LatentJob &job, const Latent *latent, HeadArray out) {
+void expand_results(CudaDevice *device, const MlaJob &job, const Mla *latent, HeadArray out) {
     const bool are_few = job.batch.token_count * job.attention.heads <= device->multiprocessors / 2;
     are_few ? launch_values<32>(device, job, latent, out) : launch_values<128>(device, job, latent, out);
 }

@@ -25,7 +25,7 @@ struct Plan {
     Cut up, down; // the whole team takes part in the first
     Linear router;
     int router_runs; // of a logit
-    Norm norm;       // with no gain, the sums go to `out`
+    RmsNorm norm;    // with no gain, the sums go to `out`
     float *squares;
     // For each row: a count of the blocks that are done, a message for each logit, and the gated values.
     uint4 *mail;
@@ -71,12 +71,12 @@ struct Member {
         fetch_constants();
 #pragma unroll 1
         for (int i = warp; i < logits * plan.router_runs; i += WARPS) multiply_router_run(i);
-        wait_for_inputs();
+        pdl_wait();
         if (warp == WARPS - 1 && logits) {
             const float scale = job.scale_of_row(row);
             if (lane_id() == 0) block.routing.scale = scale;
         }
-        wait_for_copies<0>();
+        cp_async_wait<0>();
         __syncthreads();
         if (threadIdx.x >= logits) return;
         float logit = 0;
@@ -119,7 +119,7 @@ struct Member {
     }
 
     // Each lane has the run of one of the `coming` rounds.
-    __device__ void stream(Run coming) const {
+    __device__ void residual(Run coming) const {
         const int rounds = up_rounds + max(CEIL_DIV(down_tiles * plan.down.runs, WARPS), 1), lane = lane_id();
         Landing &landing = block.landings[warp];
         int posted = 0;
@@ -144,9 +144,9 @@ struct Member {
 
     // As Epilogue::ADD_NORM does, if there is a norm. The last block to get here empties the team's mail.
     __device__ void finish() const {
-        const int at = row * job.in.width + own_output();
+        const int at = row * job.in.hidden_size + own_output();
         const bool adds = plan.norm.gain && has_output();
-        float4 x = adds ? *(const float4 *)(job.in.residual + at) : float4{};
+        float4 x = adds ? *(const float4 *)(job.in.values + at) : float4{};
         __syncthreads();
         const bool is_last = threadIdx.x == THREADS - 1 && atomicAdd(&mail()->x, 1) == EMPTY + team - 1;
         const float4 sum =
@@ -155,7 +155,7 @@ struct Member {
         if (adds) {
             const uint2 gain = block.gains[warp][lane_id()];
             const float2 low = unpack(term.x), high = unpack(term.y);
-            *(float4 *)(job.in.residual + at) = x = {x.x + low.x, x.y + low.y, x.z + high.x, x.w + high.y};
+            *(float4 *)(job.in.values + at) = x = {x.x + low.x, x.y + low.y, x.z + high.x, x.w + high.y};
             *(uint2 *)(job.in.normed + at) = {gained(x.x, x.y, gain.x), gained(x.z, x.w, gain.y)};
         } else if (has_output()) {
             *(uint2 *)(job.out + at) = term;
@@ -172,7 +172,7 @@ struct Member {
 
   private:
     __device__ const uint4 *normed() const {
-        return (const uint4 *)(job.in.normed + row * job.in.width);
+        return (const uint4 *)(job.in.normed + row * job.in.hidden_size);
     }
     __device__ uint4 *mail() const {
         return plan.mail + row * plan.mail_chunks;
@@ -187,7 +187,7 @@ struct Member {
         return (down_rank + warp * plan.down.takers) * OUTPUTS + 4 * lane_id();
     }
     __device__ bool has_output() const {
-        return 4 * lane_id() < OUTPUTS && warp < down_tiles && own_output() < job.in.width;
+        return 4 * lane_id() < OUTPUTS && warp < down_tiles && own_output() < job.in.hidden_size;
     }
 
     __device__ uint32_t gained(float first, float second, uint32_t gains) const {
@@ -198,21 +198,21 @@ struct Member {
     __device__ void fetch_constants() const {
 #pragma unroll 1
         for (int i = threadIdx.x; job.bias && i < job.routing.count; i += THREADS)
-            copy_word(&block.routing.bias[i], job.bias + i, true);
+            cp_async_4(&block.routing.bias[i], job.bias + i, true);
         for (int i = 0; i < 4 && plan.norm.gain && has_output(); i += 2)
-            copy_word((Bf16 *)&block.gains[warp][lane_id()] + i, plan.norm.gain + own_output() + i, true);
-        commit_copies();
+            cp_async_4((Bf16 *)&block.gains[warp][lane_id()] + i, plan.norm.gain + own_output() + i, true);
+        cp_async_commit();
     }
 
     __device__ void multiply_router_run(unsigned number) const {
-        const int logit = rank + number / plan.router_runs * team, chunks = job.in.width / CHUNK,
+        const int logit = rank + number / plan.router_runs * team, chunks = job.in.hidden_size / CHUNK,
                   first = number % plan.router_runs * ROUTER_DEPTH * WARP + lane_id();
         const uint4 *own = (const uint4 *)plan.router.weight + (size_t)logit * chunks;
         uint4 weights[ROUTER_DEPTH], inputs[ROUTER_DEPTH];
 #pragma unroll
         for (int i = 0, chunk = first; i < ROUTER_DEPTH; i++, chunk += WARP)
-            weights[i] = chunk < chunks ? stream_chunk(own + chunk) : uint4{};
-        wait_for_inputs();
+            weights[i] = chunk < chunks ? load_streaming(own + chunk) : uint4{};
+        pdl_wait();
 #pragma unroll
         for (int i = 0, chunk = first; i < ROUTER_DEPTH; i++, chunk += WARP)
             inputs[i] = chunk < chunks ? normed()[chunk] : uint4{};
@@ -266,10 +266,10 @@ static __global__ __launch_bounds__(BOUND, 1) void stream_rows(const __grid_cons
     const Member member = {job, plan, shared_as<Block>()};
     const bool is_padding = job.slots[member.row] < 0;
     member.post_logits();
-    let_next_kernel_start(); // only now, or the router's weights would queue behind its own
+    pdl_launch_dependents(); // only now, or the router's weights would queue behind its own
     const Run coming = member.describe(lane_id()); // while the logits travel
     member.route(is_padding);
-    member.stream(coming);
+    member.residual(coming);
     member.finish();
 }
 
@@ -281,7 +281,7 @@ static Cut cut_gate_up(const ExpertsJob &job, int team) {
 
 // The blocks that have one more tile of gate and up are spared, if that costs the others no round.
 static Cut cut_down(const ExpertsJob &job, const Cut &up) {
-    const int tiles = CEIL_DIV(job.in.width, OUTPUTS), routed = runs_of(job.down.first),
+    const int tiles = CEIL_DIV(job.in.hidden_size, OUTPUTS), routed = runs_of(job.down.first),
               runs = job.routing.chosen * routed + runs_of(job.down.shared);
     auto rounds = [&](int takers) { return CEIL_DIV(dealt(tiles, 0, takers) * runs, WARPS); };
     const int others = up.takers - up.tiles % up.takers;
@@ -299,16 +299,16 @@ static bool fits(const ExpertsJob &job, const Plan &plan) {
            plan.mail_chunks * sizeof(uint4) <= (size_t)team * MAIL_BYTES;
 }
 
-bool stream_experts(CudaDevice *device, const ExpertsJob &job, const Linear &router, Stream *stream,
-                    const Norm *norm) {
+bool stream_experts(CudaDevice *device, const ExpertsJob &job, const Linear &router, Residual *residual,
+                    const RmsNorm *norm) {
     const int rows = job.in.rows, team = device->multiprocessors / rows; // all must run at once
     if (rows > MOST_ROWS || team == 0) return false;
     const Cut up = cut_gate_up(job, team);
     const Plan plan = {.up = up,
                        .down = cut_down(job, up),
                        .router = router,
-                       .router_runs = CEIL_DIV(job.in.width, ROUTER_DEPTH * WARP * CHUNK),
-                       .norm = norm ? *norm : Norm{},
+                       .router_runs = CEIL_DIV(job.in.hidden_size, ROUTER_DEPTH * WARP * CHUNK),
+                       .norm = norm ? *norm : RmsNorm{},
                        .squares = device->scratch.squares,
                        .mail = (uint4 *)device->scratch.mail,
                        .mail_chunks = 1 + job.logits_a_row + up.tiles};
@@ -317,6 +317,6 @@ bool stream_experts(CudaDevice *device, const ExpertsJob &job, const Linear &rou
     device->shared_percent == ALL_SHARED
         ? launch<stream_rows<OVER_HALF>>(device, grid, job, plan)
         : launch<stream_rows<HALF_OF_THE_REGISTERS>>(device, grid, job, plan);
-    if (norm) stream->deferred = {team, norm->epsilon};
+    if (norm) residual->deferred = {team, norm->epsilon};
     return true;
 }

@@ -5,8 +5,8 @@
 // every product, and its experts' results are added in the order of their merits.
 #include <initializer_list>
 
-#include "kernels/cuda/norm.cuh"
 #include "kernels/cuda/gemm/tile_tasks.cuh"
+#include "kernels/cuda/norm.cuh"
 
 constexpr int ROUTING_WARPS = 4, THREADS = 256;
 
@@ -16,8 +16,8 @@ __launch_bounds__(ROUTING_WARPS *WARP) void list_rows(const __grid_constant__ Ex
                                                       int32_t *counts) {
     __shared__ Router routers[ROUTING_WARPS];
     const int row = blockIdx.x * ROUTING_WARPS + warp_id();
-    let_next_kernel_start();
-    wait_for_inputs();
+    pdl_launch_dependents();
+    pdl_wait();
     if (row >= job.in.rows) return;
     const float scale = job.scale_of_row(row);
     if (lane_id() == 0) job.work.scales[row] = scale;
@@ -35,8 +35,8 @@ static __global__ __launch_bounds__(THREADS) void cut_lists(ListPart *parts, int
                                                             int32_t *counts) {
     constexpr int LISTS = CEIL_DIV(MAX_EXPERTS + 1, THREADS);
     __shared__ int of_warps[THREADS / WARP];
-    let_next_kernel_start();
-    wait_for_inputs();
+    pdl_launch_dependents();
+    pdl_wait();
     int lengths[LISTS], own = 0;
 #pragma unroll
     for (int i = 0; i < LISTS; i++) {
@@ -71,7 +71,7 @@ static __device__ uint4 sum_of_results(const ExpertsJob &job, size_t row, int ch
     for (int place = 0; place < job.choices_a_row(); place++) {
         const size_t index = row * job.choices_a_row() + place;
         const Choice choice = job.work.choices[index];
-        const uint4 *results = (const uint4 *)(job.work.results + index * job.in.width);
+        const uint4 *results = (const uint4 *)(job.work.results + index * job.in.hidden_size);
         const Eight result = Eight::of(choice.expert >= 0 ? results[chunk] : uint4{});
 #pragma unroll
         for (int i = 0; i < CHUNK; i++)
@@ -83,15 +83,15 @@ static __device__ uint4 sum_of_results(const ExpertsJob &job, size_t row, int ch
 // A block a row. Bound by memory.
 template <bool ZERO_CENTRED>
 static __global__ __launch_bounds__(1024) void add_results(const __grid_constant__ ExpertsJob job,
-                                                           const Norm norm) {
-    const size_t start = (size_t)blockIdx.x * job.in.width;
+                                                           const RmsNorm norm) {
+    const size_t start = (size_t)blockIdx.x * job.in.hidden_size;
     auto sum = [&](int chunk) { return sum_of_results(job, blockIdx.x, chunk); };
-    let_next_kernel_start();
-    wait_for_inputs();
+    pdl_launch_dependents();
+    pdl_wait();
     if (norm.gain)
-        return add_norm_row<ZERO_CENTRED>(job.in.normed + start, job.in.residual + start, job.in.width, norm,
-                                          true, sum);
-    for (int chunk = threadIdx.x; chunk < job.in.width / CHUNK; chunk += blockDim.x)
+        return add_rmsnorm_row<ZERO_CENTRED>(job.in.normed + start, job.in.values + start, job.in.hidden_size,
+                                             norm, true, sum);
+    for (int chunk = threadIdx.x; chunk < job.in.hidden_size / CHUNK; chunk += blockDim.x)
         ((uint4 *)(job.out + start))[chunk] = sum(chunk);
 }
 
@@ -104,7 +104,7 @@ static bool hopper_takes(const CudaDevice *device, const Matrices &matrices) {
 // The first product's rounded inputs borrow `out`, and the second's replace their originals.
 static void round_inputs(CudaDevice *device, ListTasks &tasks) {
     const ExpertsJob &job = tasks.job;
-    Rounding rounding = {job.out, device->scratch.input_scales, tasks.in, job.in.rows, job.in.width};
+    Rounding rounding = {job.out, device->scratch.input_scales, tasks.in, job.in.rows, job.in.hidden_size};
     if (tasks.is_down)
         rounding = {job.gated,       rounding.scales, job.gated,           job.in.rows,
                     job.gated_width, false,           job.choices_a_row(), job.down.first.inputs};
@@ -158,30 +158,30 @@ static Matrices matrices_of(const Experts *experts, Linear Expert::*matrix) {
             second.fp8.scales - first.fp8.scales, experts->held_count};
 }
 
-void cuda_project_experts(Device *base, Bf16 *out, Bf16 *gated, Stream *in, const Experts *experts,
-                          const Batch *batch, const Norm *norm) {
+void cuda_moe(Device *base, Bf16 *out, Bf16 *gated, Residual *in, const Experts *experts, const Batch *batch,
+              const RmsNorm *norm) {
     CudaDevice *device = cuda_of(base);
     const Routing &routing = experts->routing;
-    const ExpertsJob job = {.out = out,
-                            .gated = gated,
-                            .gated_width = experts_gated_width(experts),
-                            .in = *in,
-                            .squares = device->scratch.squares,
-                            .slots = batch->slots,
-                            .routing = routing,
-                            .logits_a_row = experts->router.outputs,
-                            .first_held = experts->first_held,
-                            .bias = experts->bias,
-                            .gate_up = matrices_of(experts, &Expert::gate_up),
-                            .down = matrices_of(experts, &Expert::down),
-                            .work =
-                                experts_work_lay_out(device->scratch.work, in->rows, in->width, &routing)};
+    const ExpertsJob job = {
+        .out = out,
+        .gated = gated,
+        .gated_width = experts_gated_width(experts),
+        .in = *in,
+        .squares = device->scratch.squares,
+        .slots = batch->slots,
+        .routing = routing,
+        .logits_a_row = experts->router.outputs,
+        .first_held = experts->first_held,
+        .bias = experts->bias,
+        .gate_up = matrices_of(experts, &Expert::gate_up),
+        .down = matrices_of(experts, &Expert::down),
+        .work = experts_work_lay_out(device->scratch.work, in->rows, in->hidden_size, &routing)};
     INVARIANT(job.work.bytes <= device->scratch.work_bytes);
     if (stream_experts(device, job, experts->router, in, norm)) return;
-    cuda_project_logits(device, job.work.logits, in, &experts->router);
+    cuda_gemm_logits(device, job.work.logits, in, &experts->router);
     multiply_by_lists(device, job);
     with_flag(norm && norm->zero_centred, [&](auto centred) {
-        launch<add_results<centred()>>(device, grid_of_rows(*in), job, norm ? *norm : Norm{});
+        launch<add_results<centred()>>(device, grid_of_rows(*in), job, norm ? *norm : RmsNorm{});
     });
     if (norm) in->deferred = {};
 }

@@ -2,8 +2,8 @@
 // each. The weights land in shared memory, so that they need neither registers nor L1 on their way.
 #pragma once
 
-#include "kernels/cuda/gemm/moe.cuh"
 #include "kernels/cuda/gemm/formats.cuh"
+#include "kernels/cuda/gemm/moe.cuh"
 
 constexpr int OUTPUTS = 16, RUN_CHUNKS = 16, RUN_BYTES = RUN_CHUNKS * sizeof(uint4);
 
@@ -62,14 +62,14 @@ struct Landing {
         const bool is_inside = (run.is_fp8 ? 2 * own : own) < run.input_count;
 #pragma unroll
         for (int i = 0; i < OUTPUTS; i += 2)
-            copy_chunk(at(half, own) + i * RUN_CHUNKS, from + i * run.row_bytes,
-                       is_inside && i / 8 * 8 < run.outputs, Reuse::NONE);
+            cp_async_16(at(half, own) + i * RUN_CHUNKS, from + i * run.row_bytes,
+                        is_inside && i / 8 * 8 < run.outputs, Reuse::NONE);
         if (run.is_fp8) {
             const Linear linear = matrices.of(expert);
             const int input = min(run.number * RUN_BYTES + half * FP8_RUN, linear.inputs - 1);
-            copy_word(&scales[half][own], scale_of(linear, run.output + own, input), own < run.outputs);
+            cp_async_4(&scales[half][own], scale_of(linear, run.output + own, input), own < run.outputs);
         }
-        commit_copies();
+        cp_async_commit();
     }
 
     // Given each lane's chunk of the inputs, the sums of outputs lane / 4 and 8 more.
@@ -77,7 +77,7 @@ struct Landing {
         if (!run.weights) return {};
         const int own = lane_id() / 4, quarter = lane_id() % 4;
         inputs[lane_id()] = run.is_fp8 ? grown(input) : input;
-        wait_for_copies<0>();
+        cp_async_wait<0>();
         __syncwarp();
         float sums[2][4] = {};
         auto weights = [&](int step, int half) { return *at(own + 8 * half, 4 * step + quarter); };
@@ -115,13 +115,13 @@ struct Landing {
     }
 
     static __device__ uint4 grown(uint4 x) {
-        auto of = [](uint32_t pair) { return multiply_pairs(pair, pack(INPUT_GROWTH, INPUT_GROWTH)); };
+        auto of = [](uint32_t pair) { return mul_bf16x2(pair, pack(INPUT_GROWTH, INPUT_GROWTH)); };
         return {of(x.x), of(x.y), of(x.z), of(x.w)};
     }
 
     // The order of the inputs within a product does not matter, so a lane takes whole chunks.
     static __device__ void add(float (&sum)[4], uint4 upper, uint4 lower, uint4 x) {
-        multiply_add(sum, {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
-        multiply_add(sum, {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
+        mma(sum, {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
+        mma(sum, {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
     }
 };

@@ -86,8 +86,7 @@ struct Depths {
 
     // Against the best token; 0 if the key is over `limit`.
     __device__ float odds(float logit, int limit) const {
-        return of(logit) < (float)(limit + 1) / KEYS_PER_DEPTH ? power_of_two(-of(logit) * (float)M_LOG2E)
-                                                               : 0;
+        return of(logit) < (float)(limit + 1) / KEYS_PER_DEPTH ? exp2_approx(-of(logit) * (float)M_LOG2E) : 0;
     }
 };
 
@@ -188,12 +187,12 @@ static __device__ int draw_token(const Team &team, const float *logits, const Sa
 static __global__ __launch_bounds__(TEAM_THREADS) void sample(int32_t *tokens, const float *logits,
                                                               Changes scratch, int vocabulary,
                                                               const Draw *draws, const Batch batch) {
-    let_next_kernel_start();
+    pdl_launch_dependents();
     Team team(vocabulary);
     const Draw &draw = draws[team.row];
     const int position = batch.spans[draw.span].length;
     logits += (size_t)team.row * vocabulary;
-    wait_for_inputs();
+    pdl_wait();
     if (draw_changes_logits(&draw)) {
         const size_t start = (size_t)team.row * ROUND_UP(vocabulary, RUN);
         change_logits(team, {scratch.logits + start, scratch.tallies + start}, logits,

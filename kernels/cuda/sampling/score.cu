@@ -18,8 +18,8 @@ struct Rivals {
 static __global__ __launch_bounds__(TEAM_THREADS) void score(Score *scores, const float *logits,
                                                              int vocabulary, const int32_t *targets,
                                                              const int32_t *top_counts) {
-    let_next_kernel_start();
-    wait_for_inputs();
+    pdl_launch_dependents();
+    pdl_wait();
     Team team(vocabulary);
     const int target = targets[team.row], top_count = top_counts[team.row];
     if (target < 0 || top_count < 0) return;

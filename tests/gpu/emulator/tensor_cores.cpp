@@ -11,7 +11,7 @@ static Operands &lane_of(Operands *const *lanes, int i) {
 }
 
 template <bool TRANSPOSED>
-void load_matrices(MatrixLoad *const *lanes) {
+void ldmatrix(MatrixLoad *const *lanes) {
     uint16_t matrices[4][8][8];
     for (int i = 0; i < LANES; i++) {
         if ((uintptr_t)lane_of(lanes, i).row % sizeof(uint4)) fail("a row of a matrix is not aligned");
@@ -26,11 +26,11 @@ void load_matrices(MatrixLoad *const *lanes) {
     }
 }
 
-template void load_matrices<false>(MatrixLoad *const *);
-template void load_matrices<true>(MatrixLoad *const *);
+template void ldmatrix<false>(MatrixLoad *const *);
+template void ldmatrix<true>(MatrixLoad *const *);
 
 template <bool IS_FP16>
-void multiply_add(MatrixProduct *const *lanes) {
+void mma(MatrixProduct *const *lanes) {
     typedef float Row __attribute__((vector_size(8 * sizeof(float))));
     auto half = [](uint32_t pair, int which) {
         return IS_FP16 ? widen_fp16(pair >> 16 * which)
@@ -53,7 +53,7 @@ void multiply_add(MatrixProduct *const *lanes) {
     }
 }
 
-template void multiply_add<false>(MatrixProduct *const *);
-template void multiply_add<true>(MatrixProduct *const *);
+template void mma<false>(MatrixProduct *const *);
+template void mma<true>(MatrixProduct *const *);
 
 } // namespace emulator

@@ -26,7 +26,7 @@ struct MatrixLoad {
 
 // ldmatrix.m8n8.x4.b16
 template <bool TRANSPOSED>
-void load_matrices(MatrixLoad *const *lanes);
+void ldmatrix(MatrixLoad *const *lanes);
 
 struct MatrixProduct {
     float *sum; // [4]
@@ -35,6 +35,6 @@ struct MatrixProduct {
 
 // mma.m16n8k16.row.col.f32.bf16.bf16.f32, or with f16
 template <bool IS_FP16>
-void multiply_add(MatrixProduct *const *lanes);
+void mma(MatrixProduct *const *lanes);
 
 } // namespace emulator

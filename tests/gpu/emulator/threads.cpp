@@ -133,7 +133,7 @@ void start_copy(void *to, const void *from_or_null, size_t size) {
     memset(to, POISON, size);
 }
 
-void commit_copies() {
+void cp_async_commit() {
     running->groups++;
 }
 

@@ -34,7 +34,7 @@ struct Kernel {
     std::vector<Block *> resident;
     bool has_inputs = false, has_waited = false;
 
-    // Runs a few blocks up to their wait_for_inputs, as a dependent launch may while earlier kernels run.
+    // Runs a few blocks up to their pdl_wait, as a dependent launch may while earlier kernels run.
     void start_early();
     void finish();
 };
@@ -52,7 +52,7 @@ void give_way();
 
 // Until a wait covers it, its destination holds poison.
 void start_copy(void *to, const void *from_or_null, size_t size);
-void commit_copies();
+void cp_async_commit();
 void land_copies(size_t pending_groups);
 
 char *dynamic_shared_memory();

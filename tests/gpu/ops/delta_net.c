@@ -79,7 +79,7 @@ static void check_delta_net(Pair *pair, DeltaNet net, const char *mix, const Spa
         net.log_rate = log_rate.on[side];
         net.step_bias = step_bias.on[side];
         // About the mean square of what is read. A much smaller one would magnify the errors of small reads.
-        net.norm = (Norm){gain.on[side], .epsilon = 0.1F / (float)net.key_size};
+        net.norm = (RmsNorm){gain.on[side], .epsilon = 0.1F / (float)net.key_size};
         batch.on[side].states = slots.on[side];
         if (side == GPU) twins_arrive_late(pair, (Twin[]){qkvz, ba}, 2);
         pair->devices[side]->ops->delta_net(pair->devices[side], out.on[side], qkvz.on[side], ba.on[side],

@@ -94,13 +94,13 @@ static TwinExperts *twin_experts(Pair *pair, const ExpertsShape *shape) {
     return experts;
 }
 
-// With `before`, the stream comes from matmul_add_norm, which may defer its norm.
+// With `before`, the stream comes from gemm_add_rmsnorm, which may defer its norm.
 static void check_experts(Pair *pair, const ExpertsShape *shape, const TwinExperts *experts, int rows,
                           const TwinLinear *before) {
     NAME_CASE(pair, "experts, %s, %d rows", shape->name, rows);
     const SpanShape spans[] = {{1, 5}, {1, 0}, {rows - 2, rows}};
     TwinBatch batch = twin_batch(pair, spans, MIN(rows, 3), 16, 1);
-    TwinStream in = twin_stream(pair, rows, shape->width);
+    TwinResidual in = twin_residual(pair, rows, shape->width);
     for (size_t row = 0; shape->rounds_inputs && row < (size_t)rows; row++)
         ((Bf16 *)in.normed.on[CPU])[row * shape->width] = bf16_from_float(1);
     coarsen(pair, in.normed, 0x1p-3F);
@@ -111,13 +111,13 @@ static void check_experts(Pair *pair, const ExpertsShape *shape, const TwinExper
         Device *device = pair->devices[side];
         if (side == GPU) twins_arrive_late(pair, &in.normed, 1);
         if (before)
-            device->ops->matmul_add_norm(device, &in.on[side], term.on[side], &before->on[side],
-                                         &in.norms[side]);
+            device->ops->gemm_add_rmsnorm(device, &in.on[side], term.on[side], &before->on[side],
+                                          &in.norms[side]);
         for (int i = 0; i <= (side == GPU); i++)
-            device->ops->project_experts(device, out[i].on[side], gated.on[side], &in.on[side],
-                                         &experts->on[side], &batch.on[side], NULL);
+            device->ops->moe(device, out[i].on[side], gated.on[side], &in.on[side], &experts->on[side],
+                             &batch.on[side], NULL);
     }
-    // An expert's results are below 4, and may round the other way or not at all. After matmul_add_norm each
+    // An expert's results are below 4, and may round the other way or not at all. After gemm_add_rmsnorm each
     // side has also rounded its own inputs, which both gate and up pass on.
     check_bf16(pair, "out", out[0], BF16_STEP, (before ? 4 : 2) * BF16_STEP);
     memcpy(out[1].on[CPU], twin_download(pair, out[0]), out[0].bytes);
@@ -129,12 +129,12 @@ static void check_experts(Pair *pair, const ExpertsShape *shape, const TwinExper
     Twin projected = twin_new(pair, (size_t)rows * OUTPUTS, sizeof(float));
     for (Side side = CPU; side <= GPU; side++) {
         Device *device = pair->devices[side];
-        device->ops->project_experts(device, out[1].on[side], gated.on[side], &in.on[side],
-                                     &experts->on[side], &batch.on[side], &in.norms[side]);
-        device->ops->project_logits(device, projected.on[side], &in.on[side], &next.on[side]);
+        device->ops->moe(device, out[1].on[side], gated.on[side], &in.on[side], &experts->on[side],
+                         &batch.on[side], &in.norms[side]);
+        device->ops->gemm_logits(device, projected.on[side], &in.on[side], &next.on[side]);
     }
     // The same errors, and those of the rounding of the sum and of the term before it.
-    check_floats(pair, "residual", in.residual, 0, (before ? 12 : 6) * BF16_STEP);
+    check_floats(pair, "residual", in.values, 0, (before ? 12 : 6) * BF16_STEP);
     check_floats(pair, "next product", projected, 0, (before ? 4 : 3) * BF16_STEP);
     twin_download(pair, gated);
     twin_download(pair, out[1]);

@@ -2,11 +2,11 @@
 #include "tests/gpu/ops/cramped.h"
 
 typedef struct {
-    int heads, rank, turned_size, plain_size, value_size, query_rank;
+    int heads, rank, turned_size, nope_size, value_size, query_rank;
     int block_size;
     int span; // of FP8 weights, or 0
     bool fp8_cache;
-} LatentShape;
+} MlaShape;
 
 // The same weights, as the product with a unit matrix shows them. The CPU would widen them again for every
 // head of every token, which takes minutes.
@@ -17,27 +17,27 @@ static Linear in_bf16(Pair *pair, Linear linear) {
     Bf16 *unit = NEW(Bf16, inputs * inputs), *transposed = NEW(Bf16, count),
          *weight = cpu->ops->allocate(cpu, count * sizeof *weight);
     for (size_t i = 0; i < inputs; i++) unit[i * inputs + i] = bf16_from_float(1);
-    cpu->ops->matmul(cpu, transposed, unit, linear.inputs, &linear);
+    cpu->ops->gemm(cpu, transposed, unit, linear.inputs, &linear);
     for (size_t i = 0; i < count; i++) weight[i] = transposed[i % inputs * outputs + i / inputs];
     free(unit);
     free(transposed);
     return (Linear){weight, .outputs = linear.outputs, .inputs = linear.inputs};
 }
 
-static void check_latent(Pair *pair, const LatentShape *shape, const char *mix, const SpanShape *spans,
+static void check_latent(Pair *pair, const MlaShape *shape, const char *mix, const SpanShape *spans,
                          int count) {
     NAME_CASE(pair, "latent attention, %s, %d heads, rank %d, blocks of %d, span %d, FP8 cache %d", mix,
               shape->heads, shape->rank, shape->block_size, shape->span, shape->fp8_cache);
     TwinBatch batch = twin_batch(pair, spans, count, shape->block_size, 1);
     size_t tokens = batch.on[CPU].token_count;
-    int cached = shape->rank + shape->turned_size, query_size = shape->plain_size + shape->turned_size,
+    int cached = shape->rank + shape->turned_size, query_size = shape->nope_size + shape->turned_size,
         all_queries = shape->heads * query_size;
     TwinCache cache = twin_cache(pair, &batch, 1, cached, shape->fp8_cache);
     Twin in = twin_random_bf16(
         pair, tokens * ((shape->query_rank ? shape->query_rank : all_queries) + cached), 0, 1);
     Twin frequencies = twin_random_floats(pair, shape->turned_size / 2, 1),
          gain = twin_random_bf16(pair, shape->rank, 0.6F, 0.3F);
-    TwinLinear expand = twin_linear(pair, shape->heads * (shape->plain_size + shape->value_size), shape->rank,
+    TwinLinear expand = twin_linear(pair, shape->heads * (shape->nope_size + shape->value_size), shape->rank,
                                     false, shape->span),
                query_up = {0};
     expand.on[CPU] = in_bf16(pair, expand.on[CPU]);
@@ -58,15 +58,15 @@ static void check_latent(Pair *pair, const LatentShape *shape, const char *mix, 
                                .rope_gain = 1.1F,
                                .cache = cache.twin.on[side],
                                .fp8_cache = shape->fp8_cache};
-        Latent latent = {shape->plain_size,
-                         shape->value_size,
-                         {gain.on[side], .epsilon = 0.1F},
-                         expand.on[side],
-                         {query_gain.on[side], .epsilon = 0.2F},
-                         query_up.on[side]};
+        Mla latent = {shape->nope_size,
+                      shape->value_size,
+                      {gain.on[side], .epsilon = 0.1F},
+                      expand.on[side],
+                      {query_gain.on[side], .epsilon = 0.2F},
+                      query_up.on[side]};
         if (side == GPU) twins_arrive_late(pair, &in, 1);
-        pair->devices[side]->ops->attend_latent(pair->devices[side], out.on[side], queries.on[side],
-                                                in.on[side], &attention, &latent, &batch.on[side]);
+        pair->devices[side]->ops->mla(pair->devices[side], out.on[side], queries.on[side], in.on[side],
+                                      &attention, &latent, &batch.on[side]);
     }
     check_cache(pair, &cache);
     // Beside the softmax's weights, the GPU rounds the absorbed queries and the result in the latent space.
@@ -77,7 +77,7 @@ static void check_latent(Pair *pair, const LatentShape *shape, const char *mix, 
 
 // There is room to expand about 900 positions, so the last span stays absorbed.
 static void check_cramped(Pair *pair) {
-    const LatentShape shape = {2, 64, 64, 128, 128, 0, 8, .span = 64};
+    const MlaShape shape = {2, 64, 64, 128, 128, 0, 8, .span = 64};
     const SpanShape spans[] = {{1, 40}, {192, 500}, {3, 9}, {192, 600}};
     Pair cramped = cramped_pair(
         pair, &(WorkLimits){.tokens = 450, .spans = 4, .heads = 2, .head_size = 64, .latent_rank = 64});
@@ -87,7 +87,7 @@ static void check_cramped(Pair *pair) {
 
 void test_latent_attention(Pair *pair) {
     check_cramped(pair);
-    const LatentShape shapes[] = {
+    const MlaShape shapes[] = {
         {3, 512, 64, 128, 128, 0, .block_size = 16},
         {17, 40, 16, 24, 40, 48, .block_size = 1},
         {2, 144, 256, 136, 136, 272, 64, .span = 128},

@@ -14,7 +14,7 @@ int main(int argc, char **argv) {
     const struct {
         const char *name;
         void (*run)(Pair *pair);
-    } groups[] = {{"stream", test_stream_ops},   {"products", test_products},
+    } groups[] = {{"stream", test_residual_ops}, {"products", test_products},
                   {"attention", test_attention}, {"sampling", test_sampling},
                   {"fp8", test_fp8_products},    {"experts", test_experts},
                   {"delta_net", test_delta_net}, {"latent", test_latent_attention}};
@@ -26,7 +26,7 @@ int main(int argc, char **argv) {
                                .heads = 64,
                                .kv_heads = 8,
                                .head_size = MAX_HEAD_SIZE,
-                               .stream_width = 7168,
+                               .hidden_size = 7168,
                                .has_fp8_weights = true,
                                .routing = {.count = MAX_EXPERTS, .chosen = MAX_CHOSEN_EXPERTS},
                                .delta_net = {.key_heads = 16, .group = 3},

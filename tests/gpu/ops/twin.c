@@ -16,9 +16,9 @@ static char *staging(Pair *pair, size_t bytes) {
 static void copy_and_wait(Pair *pair, void *to, const void *from, size_t bytes) {
     Device *gpu = pair->devices[GPU];
     gpu->ops->copy(gpu, to, from, bytes);
-    gpu->ops->mark(gpu, 0);
+    gpu->ops->record_event(gpu, 0);
     double deadline = clock_seconds() + 300;
-    while (!gpu->ops->reached(gpu, 0)) CHECK(clock_seconds() < deadline, "%s hangs", pair->name);
+    while (!gpu->ops->event_done(gpu, 0)) CHECK(clock_seconds() < deadline, "%s hangs", pair->name);
 }
 
 void twin_upload(Pair *pair, Twin twin) {
@@ -92,9 +92,10 @@ void twins_arrive_late(Pair *pair, const Twin *twins, int count) {
     float *unused[MOST];
     for (int i = 0; i < count; i++) unused[i] = gpu->ops->allocate(gpu, 2 * twins[i].bytes);
     for (int i = 0; i < count; i++) {
-        Stream stream = {unused[i], .rows = 1, .width = (int)(twins[i].bytes / sizeof(Bf16))};
+        Residual residual = {unused[i], .rows = 1, .hidden_size = (int)(twins[i].bytes / sizeof(Bf16))};
         CHECK(unused[i], "%s", pair->name);
-        gpu->ops->embed(gpu, twins[i].on[GPU], &stream, &(Linear){table[i].on[GPU], .outputs = 1}, 0, &batch);
+        gpu->ops->embed(gpu, twins[i].on[GPU], &residual, &(Linear){table[i].on[GPU], .outputs = 1}, 0,
+                        &batch);
     }
 }
 
@@ -122,18 +123,18 @@ void check_equal(Pair *pair, const char *what, Twin twin) {
           what);
 }
 
-TwinStream twin_stream(Pair *pair, int rows, int width) {
-    TwinStream stream = {.residual = twin_random_floats(pair, (size_t)rows * width, 3),
-                         .normed = twin_random_bf16(pair, (size_t)rows * width, 0, 1.7F)};
+TwinResidual twin_residual(Pair *pair, int rows, int width) {
+    TwinResidual residual = {.values = twin_random_floats(pair, (size_t)rows * width, 3),
+                             .normed = twin_random_bf16(pair, (size_t)rows * width, 0, 1.7F)};
     bool zero_centred = random_next(&pair->random) % 2;
     Twin gain = twin_random_bf16(pair, width, !zero_centred, 0.5F);
     for (Side side = CPU; side <= GPU; side++) {
-        stream.on[side] =
-            (Stream){stream.residual.on[side], stream.normed.on[side], .rows = rows, .width = width};
-        stream.norms[side] =
-            (Norm){gain.on[side], 0.25F, zero_centred}; // an epsilon large enough to show if it is left out
+        residual.on[side] = (Residual){residual.values.on[side], residual.normed.on[side], .rows = rows,
+                                       .hidden_size = width};
+        residual.norms[side] = (RmsNorm){gain.on[side], 0.25F,
+                                         zero_centred}; // an epsilon large enough to show if it is left out
     }
-    return stream;
+    return residual;
 }
 
 TwinLinear twin_linear(Pair *pair, int outputs, int inputs, bool has_bias, int span) {

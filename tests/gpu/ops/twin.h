@@ -50,12 +50,12 @@ void check_equal(Pair *pair, const char *what, Twin twin);
 #define BF16_STEP 0x1p-7F
 
 typedef struct {
-    Stream on[2];
-    Norm norms[2];
-    Twin residual, normed;
-} TwinStream;
+    Residual on[2];
+    RmsNorm norms[2];
+    Twin values, normed;
+} TwinResidual;
 
-TwinStream twin_stream(Pair *pair, int rows, int width);
+TwinResidual twin_residual(Pair *pair, int rows, int width);
 
 typedef struct {
     Linear on[2];
@@ -89,7 +89,7 @@ TwinCache twin_cache(Pair *pair, const TwinBatch *twins, int pages, int size, bo
 // Unused slots must still hold NaN, or in bf16 zeros.
 void check_cache(Pair *pair, const TwinCache *cache);
 
-void test_stream_ops(Pair *pair);
+void test_residual_ops(Pair *pair);
 void test_products(Pair *pair);
 void test_fp8_products(Pair *pair);
 void test_experts(Pair *pair);

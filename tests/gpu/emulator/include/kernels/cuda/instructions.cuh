@@ -6,9 +6,9 @@
 #include "kernels/cuda/device.cuh"
 #include "tests/gpu/emulator/tensor_cores.h"
 
-inline void let_next_kernel_start() {} // it may have started already
+inline void pdl_launch_dependents() {} // it may have started already
 
-inline void wait_for_inputs() {
+inline void pdl_wait() {
     emulator::meet_earlier_kernels();
 }
 
@@ -22,7 +22,7 @@ inline uint32_t pack_fp16(float first, float second) {
 
 using emulator::widen_fp16;
 
-inline uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+inline uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
     auto of = [&](int shift) {
         return fmaf(bf16_to_float(a >> shift), bf16_to_float(b >> shift), bf16_to_float(c >> shift));
     };
@@ -39,7 +39,7 @@ inline uint32_t two_in_fp8(float first, float second) {
     return fp8_from_float(first) | fp8_from_float(second) << 8;
 }
 
-inline float power_of_two(float exponent) {
+inline float exp2_approx(float exponent) {
     return exponent < -126 ? 0 : exp2f(exponent);
 }
 
@@ -49,36 +49,36 @@ inline uint32_t shared_address(const void *pointer) {
 
 enum class Reuse { LIKELY, NONE };
 
-inline void copy_chunk(uint4 *to, const void *from, bool valid, Reuse = Reuse::LIKELY) {
+inline void cp_async_16(uint4 *to, const void *from, bool valid, Reuse = Reuse::LIKELY) {
     emulator::start_copy(to, valid ? from : nullptr, sizeof *to);
 }
 
-inline void copy_word(void *to, const void *from, bool valid) {
+inline void cp_async_4(void *to, const void *from, bool valid) {
     emulator::start_copy(to, valid ? from : nullptr, sizeof(uint32_t));
 }
 
-using emulator::commit_copies;
+using emulator::cp_async_commit;
 
 template <int PENDING>
-void wait_for_copies() {
+void cp_async_wait() {
     emulator::land_copies(PENDING);
 }
 
-inline uint4 load_matrices(const uint4 *row) {
-    return emulator::collective<emulator::load_matrices<false>>(emulator::MatrixLoad{row}).result;
+inline uint4 ldmatrix(const uint4 *row) {
+    return emulator::collective<emulator::ldmatrix<false>>(emulator::MatrixLoad{row}).result;
 }
 
-inline uint4 load_matrices_transposed(const uint4 *row) {
-    return emulator::collective<emulator::load_matrices<true>>(emulator::MatrixLoad{row}).result;
+inline uint4 ldmatrix_trans(const uint4 *row) {
+    return emulator::collective<emulator::ldmatrix<true>>(emulator::MatrixLoad{row}).result;
 }
 
 template <bool IS_FP16 = false>
-void multiply_add(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
-    emulator::collective<emulator::multiply_add<IS_FP16>>(
+void mma(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
+    emulator::collective<emulator::mma<IS_FP16>>(
         emulator::MatrixProduct{sum, {a.x, a.y, a.z, a.w}, {b0, b1}});
 }
 
-inline uint4 stream_chunk(const void *from) {
+inline uint4 load_streaming(const void *from) {
     return *(const uint4 *)from;
 }
 

@@ -13,37 +13,37 @@ static void check_embed(Pair *pair, int width) {
     memcpy(batch.tokens.on[CPU], (int32_t[]){-3, -1}, 2 * sizeof(int32_t));
     twin_upload(pair, batch.tokens);
     int rows = batch.on[CPU].token_count;
-    TwinStream stream = twin_stream(pair, rows, width);
+    TwinResidual residual = twin_residual(pair, rows, width);
     TwinLinear table = twin_linear(pair, SHARD, width, false, 0);
     Twin out = twin_new(pair, (size_t)rows * width, sizeof(Bf16));
     for (Side side = CPU; side <= GPU; side++) {
         Device *device = pair->devices[side];
         batch.on[side].drawn = drawn.on[side];
-        device->ops->embed(device, out.on[side], &stream.on[side], &table.on[side], FIRST_ID,
+        device->ops->embed(device, out.on[side], &residual.on[side], &table.on[side], FIRST_ID,
                            &batch.on[side]);
     }
     check_equal(pair, "embeddings", out);
-    check_equal(pair, "residuals", stream.residual);
+    check_equal(pair, "residuals", residual.values);
     check_equal(pair, "histories", batch.history);
 }
 
 static void check_norms(Pair *pair, int rows, int width) {
     NAME_CASE(pair, "norms, %d x %d", rows, width);
-    TwinStream stream = twin_stream(pair, rows, width), picked = twin_stream(pair, 3, width);
+    TwinResidual residual = twin_residual(pair, rows, width), picked = twin_residual(pair, 3, width);
     Twin addend = twin_random_bf16(pair, (size_t)rows * width, 0, 2);
     Twin picks = twin_of(pair, (int32_t[]){rows - 1, 0, rows / 2}, 3, sizeof(int32_t));
     for (Side side = CPU; side <= GPU; side++) {
         Device *device = pair->devices[side];
-        device->ops->add_norm(device, &stream.on[side], addend.on[side], &stream.norms[side]);
-        device->ops->pick_norm(device, &picked.on[side], &stream.on[side], picks.on[side],
-                               &picked.norms[side]);
+        device->ops->add_rmsnorm(device, &residual.on[side], addend.on[side], &residual.norms[side]);
+        device->ops->pick_rmsnorm(device, &picked.on[side], &residual.on[side], picks.on[side],
+                                  &picked.norms[side]);
     }
-    check_equal(pair, "residuals", stream.residual);
-    check_bf16(pair, "normed", stream.normed, BF16_STEP, 0);
+    check_equal(pair, "residuals", residual.values);
+    check_bf16(pair, "normed", residual.normed, BF16_STEP, 0);
     check_bf16(pair, "picked", picked.normed, BF16_STEP, 0);
 }
 
-void test_stream_ops(Pair *pair) {
+void test_residual_ops(Pair *pair) {
     const int widths[] = {8, 72, 576, 4096, 5128};
     for (size_t i = 0; i < COUNT_OF(widths); i++) {
         check_embed(pair, widths[i]);
@@ -54,7 +54,7 @@ void test_stream_ops(Pair *pair) {
 
 static void check_projections(Pair *pair, int rows, int outputs, int inputs, bool has_bias, int span) {
     NAME_CASE(pair, "products, %d rows, %d -> %d, bias %d, span %d", rows, inputs, outputs, has_bias, span);
-    TwinStream in = twin_stream(pair, rows, inputs);
+    TwinResidual in = twin_residual(pair, rows, inputs);
     TwinLinear linear = twin_linear(pair, outputs, inputs, has_bias, span);
     size_t count = (size_t)rows * outputs;
     Twin plain = twin_new(pair, count, sizeof(Bf16)), projected = twin_new(pair, count, sizeof(Bf16));
@@ -62,12 +62,12 @@ static void check_projections(Pair *pair, int rows, int outputs, int inputs, boo
     for (Side side = CPU; side <= GPU; side++) {
         Device *device = pair->devices[side];
         if (side == GPU) twins_arrive_late(pair, &in.normed, 1);
-        if (!has_bias) device->ops->project_logits(device, logits.on[side], &in.on[side], &linear.on[side]);
+        if (!has_bias) device->ops->gemm_logits(device, logits.on[side], &in.on[side], &linear.on[side]);
         if (outputs % 8) continue;
-        device->ops->matmul(device, plain.on[side], in.normed.on[side], rows, &linear.on[side]);
-        device->ops->project(device, projected.on[side], &in.on[side], &linear.on[side]);
+        device->ops->gemm(device, plain.on[side], in.normed.on[side], rows, &linear.on[side]);
+        device->ops->gemm_normed(device, projected.on[side], &in.on[side], &linear.on[side]);
         if (outputs % 16 == 0)
-            device->ops->project_swiglu(device, joined.on[side], &in.on[side], &linear.on[side]);
+            device->ops->gemm_swiglu(device, joined.on[side], &in.on[side], &linear.on[side]);
     }
     check_bf16(pair, "matmul", plain, BF16_STEP, SUM_NOISE);
     check_bf16(pair, "project", projected, BF16_STEP, SUM_NOISE);
@@ -82,22 +82,22 @@ static void check_add_norm_then_project(Pair *pair, int rows, int width, int inp
     enum { OUTPUTS = 200 };
     NAME_CASE(pair, "matmul_add_norm, %d rows, %d -> %d, bias %d, span %d", rows, inputs, width, has_bias,
               span);
-    TwinStream stream = twin_stream(pair, rows, width);
+    TwinResidual residual = twin_residual(pair, rows, width);
     Twin in = twin_random_bf16(pair, (size_t)rows * inputs, 0, 1.7F),
          out = twin_new(pair, (size_t)rows * OUTPUTS, sizeof(float));
     TwinLinear linear = twin_linear(pair, width, inputs, has_bias, span),
                next = twin_linear(pair, OUTPUTS, width, false, 0);
     for (Side side = CPU; side <= GPU; side++) {
         Device *device = pair->devices[side];
-        device->ops->matmul_add_norm(device, &stream.on[side], in.on[side], &linear.on[side],
-                                     &stream.norms[side]);
-        device->ops->project_logits(device, out.on[side], &stream.on[side], &next.on[side]);
+        device->ops->gemm_add_rmsnorm(device, &residual.on[side], in.on[side], &linear.on[side],
+                                      &residual.norms[side]);
+        device->ops->gemm_logits(device, out.on[side], &residual.on[side], &next.on[side]);
     }
     // The addend, which is below 8, may round the other way.
-    check_floats(pair, "residual", stream.residual, 0, 4 * BF16_STEP);
+    check_floats(pair, "residual", residual.values, 0, 4 * BF16_STEP);
     // Each side rounds its own inputs, which leaves a standard deviation of 0.3 steps.
     check_floats(pair, "next product", out, 0, 2 * BF16_STEP);
-    twin_download(pair, stream.normed);
+    twin_download(pair, residual.normed);
 }
 
 // `shape` is outputs and inputs. The case's number decides on biases.
@@ -109,12 +109,12 @@ static void check_shape(Pair *pair, int rows, const int *shape, size_t number) {
 
 static void check_large_swiglu(Pair *pair, int rows, int outputs, int inputs) {
     NAME_CASE(pair, "swiglu, %d rows, %d -> %d", rows, inputs, outputs);
-    TwinStream in = twin_stream(pair, rows, inputs);
+    TwinResidual in = twin_residual(pair, rows, inputs);
     TwinLinear linear = twin_linear(pair, outputs, inputs, false, 0);
     Twin joined = twin_new(pair, (size_t)rows * outputs / 2, sizeof(Bf16));
     for (Side side = CPU; side <= GPU; side++) {
         Device *device = pair->devices[side];
-        device->ops->project_swiglu(device, joined.on[side], &in.on[side], &linear.on[side]);
+        device->ops->gemm_swiglu(device, joined.on[side], &in.on[side], &linear.on[side]);
     }
     check_bf16(pair, "swiglu", joined, 4 * BF16_STEP, 5 * SUM_NOISE);
 }
@@ -122,7 +122,7 @@ static void check_large_swiglu(Pair *pair, int rows, int outputs, int inputs) {
 // A narrow model without FP8, experts or delta nets fuses more rows. The last two shapes stack tiles, split
 // or not.
 static void check_plain_model(Pair *pair) {
-    Pair plain = cramped_pair(pair, &(WorkLimits){.tokens = 64, .width = 28672, .stream_width = 4096});
+    Pair plain = cramped_pair(pair, &(WorkLimits){.tokens = 64, .width = 28672, .hidden_size = 4096});
     const int row_counts[] = {33, 64, 40, 57};
     const int shapes[][2] = {{1, 8},       {48, 72},     {2504, 576},  {257, 4104},
                              {16400, 136}, {4096, 3584}, {17040, 3400}};
@@ -154,7 +154,7 @@ void test_products(Pair *pair) {
 static void check_fp8_rounding(Pair *pair, int rows, int inputs, int span) {
     enum { OUTPUTS = 256 };
     NAME_CASE(pair, "FP8 rounding, %d rows, %d inputs, span %d", rows, inputs, span);
-    TwinStream in = twin_stream(pair, rows, inputs);
+    TwinResidual in = twin_residual(pair, rows, inputs);
     Twin codes = twin_new(pair, (size_t)OUTPUTS * inputs, sizeof(Fp8)),
          out = twin_new(pair, (size_t)rows * OUTPUTS, sizeof(float));
     Twin scales = twin_random_floats(pair, (size_t)OUTPUTS * CEIL_DIV(inputs, span), 255);
@@ -169,7 +169,7 @@ static void check_fp8_rounding(Pair *pair, int rows, int inputs, int span) {
     for (Side side = CPU; side <= GPU; side++) {
         Linear linear = {
             .outputs = OUTPUTS, .inputs = inputs, .fp8 = {codes.on[side], scales.on[side], .span = span}};
-        pair->devices[side]->ops->project_logits(pair->devices[side], out.on[side], &in.on[side], &linear);
+        pair->devices[side]->ops->gemm_logits(pair->devices[side], out.on[side], &in.on[side], &linear);
     }
     check_floats(pair, "weights", out, BF16_STEP / 2, 0);
 }
@@ -178,7 +178,7 @@ static void check_fp8_rounding(Pair *pair, int rows, int inputs, int span) {
 static void check_rounded_inputs(Pair *pair, int rows, int outputs, int inputs, bool has_bias, int span) {
     NAME_CASE(pair, "rounded inputs, %d rows, %d -> %d, bias %d, span %d", rows, inputs, outputs, has_bias,
               span);
-    TwinStream in = twin_stream(pair, rows, inputs);
+    TwinResidual in = twin_residual(pair, rows, inputs);
     Bf16 *values = in.normed.on[CPU];
     for (int i = 0; i < rows * inputs; i++)
         values[i] = bf16_from_float(
@@ -191,8 +191,8 @@ static void check_rounded_inputs(Pair *pair, int rows, int outputs, int inputs, 
         Device *device = pair->devices[side];
         linear.on[side].fp8.rounds_inputs = true;
         if (side == GPU) twins_arrive_late(pair, &in.normed, 1);
-        device->ops->project(device, projected.on[side], &in.on[side], &linear.on[side]);
-        device->ops->project_swiglu(device, joined.on[side], &in.on[side], &linear.on[side]);
+        device->ops->gemm_normed(device, projected.on[side], &in.on[side], &linear.on[side]);
+        device->ops->gemm_swiglu(device, joined.on[side], &in.on[side], &linear.on[side]);
     }
     // Within 128 inputs, Hopper's sums of FP8 products keep only about 13 bits.
     const float noise = 0x1p-9F;

@@ -7,17 +7,17 @@ float cpu_inverse_rms(const float *values, int count, float epsilon) {
     return 1 / sqrtf((float)(squares / count) + epsilon);
 }
 
-void cpu_normalize(Bf16 *out, const float *in, int width, const Norm *norm) {
+void cpu_normalize(Bf16 *out, const float *in, int width, const RmsNorm *norm) {
     float scale = cpu_inverse_rms(in, width, norm->epsilon);
 #pragma omp simd
     for (int i = 0; i < width; i++) out[i] = bf16_from_float(in[i] * scale * cpu_gain(norm, i));
 }
 
-void cpu_embed(Device *device, Bf16 *out, Stream *stream, const Linear *table, int first_id,
+void cpu_embed(Device *device, Bf16 *out, Residual *residual, const Linear *table, int first_id,
                const Batch *batch) {
     (void)device;
-    size_t width = stream->width;
-    memset(stream->residual, 0, stream->rows * width * sizeof(float));
+    size_t width = residual->hidden_size;
+    memset(residual->values, 0, residual->rows * width * sizeof(float));
     for (int row = 0; row < batch->token_count; row++) {
         int32_t token = batch->tokens[row];
         if (token < 0) token = batch->drawn[-1 - token];
@@ -31,23 +31,24 @@ void cpu_embed(Device *device, Bf16 *out, Stream *stream, const Linear *table, i
 }
 
 // `addend` may be stream->normed.
-void cpu_add_norm(Device *device, Stream *stream, const Bf16 *addend, const Norm *norm) {
-    size_t width = stream->width;
-#pragma omp parallel for num_threads(cpu_threads(device, 16 * width * stream->rows))
-    for (int row = 0; row < stream->rows; row++) {
-        float *residual = stream->residual + row * width;
+void cpu_add_rmsnorm(Device *device, Residual *residual, const Bf16 *addend, const RmsNorm *norm) {
+    size_t width = residual->hidden_size;
+#pragma omp parallel for num_threads(cpu_threads(device, 16 * width * residual->rows))
+    for (int row = 0; row < residual->rows; row++) {
+        float *values = residual->values + row * width;
 #pragma omp simd
-        for (size_t i = 0; i < width; i++) residual[i] += bf16_to_float(addend[row * width + i]);
-        cpu_normalize(stream->normed + row * width, residual, stream->width, norm);
+        for (size_t i = 0; i < width; i++) values[i] += bf16_to_float(addend[row * width + i]);
+        cpu_normalize(residual->normed + row * width, values, residual->hidden_size, norm);
     }
-    stream->deferred.parts = 0;
+    residual->deferred.parts = 0;
 }
 
-void cpu_pick_norm(Device *device, Stream *out, const Stream *in, const int32_t *rows, const Norm *norm) {
+void cpu_pick_rmsnorm(Device *device, Residual *out, const Residual *in, const int32_t *rows,
+                      const RmsNorm *norm) {
     (void)device;
-    size_t width = in->width;
+    size_t width = in->hidden_size;
     for (int i = 0; i < out->rows; i++) {
-        cpu_normalize(out->normed + i * width, in->residual + rows[i] * width, in->width, norm);
+        cpu_normalize(out->normed + i * width, in->values + rows[i] * width, in->hidden_size, norm);
     }
     out->deferred.parts = 0;
 }

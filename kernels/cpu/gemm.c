@@ -95,24 +95,24 @@ static const float *product(Device *device, const Bf16 *in, int rows, const Line
     return sums;
 }
 
-void cpu_matmul(Device *device, Bf16 *out, const Bf16 *in, int rows, const Linear *linear) {
+void cpu_gemm(Device *device, Bf16 *out, const Bf16 *in, int rows, const Linear *linear) {
     const float *sums = product(device, in, rows, linear);
     size_t count = (size_t)rows * linear->outputs;
 #pragma omp parallel for simd num_threads(cpu_threads(device, 4 * count))
     for (size_t i = 0; i < count; i++) out[i] = bf16_from_float(sums[i]);
 }
 
-void cpu_matmul_add_norm(Device *device, Stream *stream, const Bf16 *in, const Linear *linear,
-                         const Norm *norm) {
-    cpu_matmul(device, stream->normed, in, stream->rows, linear);
-    cpu_add_norm(device, stream, stream->normed, norm);
+void cpu_gemm_add_rmsnorm(Device *device, Residual *residual, const Bf16 *in, const Linear *linear,
+                          const RmsNorm *norm) {
+    cpu_gemm(device, residual->normed, in, residual->rows, linear);
+    cpu_add_rmsnorm(device, residual, residual->normed, norm);
 }
 
-void cpu_project(Device *device, Bf16 *out, const Stream *in, const Linear *linear) {
-    cpu_matmul(device, out, in->normed, in->rows, linear);
+void cpu_gemm_normed(Device *device, Bf16 *out, const Residual *in, const Linear *linear) {
+    cpu_gemm(device, out, in->normed, in->rows, linear);
 }
 
-void cpu_project_swiglu(Device *device, Bf16 *out, const Stream *in, const Linear *linear) {
+void cpu_gemm_swiglu(Device *device, Bf16 *out, const Residual *in, const Linear *linear) {
     const float *sums = product(device, in->normed, in->rows, linear);
     size_t count = (size_t)in->rows * linear->outputs / 2;
 #pragma omp parallel for num_threads(cpu_threads(device, 32 * count))
@@ -122,7 +122,7 @@ void cpu_project_swiglu(Device *device, Bf16 *out, const Stream *in, const Linea
     }
 }
 
-void cpu_project_logits(Device *device, float *out, const Stream *in, const Linear *linear) {
+void cpu_gemm_logits(Device *device, float *out, const Residual *in, const Linear *linear) {
     Linear unbiased = *linear;
     unbiased.bias = NULL;
     multiply(device, out, in->normed, in->rows, &unbiased);
