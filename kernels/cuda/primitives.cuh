@@ -101,3 +101,12 @@ __device__ T &shared_as() {
     extern __shared__ __align__(1024) char shared_bytes[];
     return *(T *)__cvta_shared_to_generic(uniform(shared_address(shared_bytes)));
 }
+
+// Where this lane's element, from 0 to 3, lies in the 16 x 8 accumulator of an mma.
+inline __device__ int fragment_row(int element) {
+    return lane_id() / 4 + element / 2 * 8;
+}
+
+inline __device__ int fragment_column(int element) {
+    return lane_id() % 4 * 2 + element % 2;
+}
