@@ -1,5 +1,5 @@
 // Times the CUDA ops alone, as replayed graphs over data that overflows the L2 cache. Needs 16 GB.
-// kernel_speed [--portable] [layers|attention|sampling|fp8|experts|delta_net|latent]
+// kernel_speed [--portable] [layers|attention|sampling|fp8|experts|delta_net|mla]
 #include <stdio.h>
 
 #include "base/clock.h"
@@ -14,7 +14,7 @@ typedef struct {
     const char *name;
     int width, mlp_width, heads, kv_heads, head_size;
     bool has_norms, gated;
-    int unturned;
+    int unrotated_size;
 } Shape;
 
 static const Shape SHAPES[] = {
@@ -26,7 +26,7 @@ static const Shape SHAPES[] = {
 // Only their attention is timed with these.
 static const Shape EXPERT_MODELS[] = {
     {"Qwen3-30B-A3B", .heads = 32, 4, 128, .has_norms = true},
-    {"Qwen3-Next", .heads = 16, 2, 256, .has_norms = true, .gated = true, .unturned = 192},
+    {"Qwen3-Next", .heads = 16, 2, 256, .has_norms = true, .gated = true, .unrotated_size = 192},
 };
 
 static Device *gpu;
@@ -150,7 +150,7 @@ static void attend(const Shape *shape, const Batch *batch, Mix mix) {
                            .k_norm = norm,
                            .cache = from_pool(cache_values(shape, mix)),
                            .fp8_cache = in_fp8,
-                           .unturned = shape->unturned,
+                           .unrotated_size = shape->unrotated_size,
                            .gated = shape->gated};
     op->attend(gpu, wide, qkv, &attention, batch);
 }
@@ -328,7 +328,7 @@ static void time_delta_nets(void) {
     enum { REPEATS = 16 };
     DeltaNet net = QWEN3_NEXT;
     net.convolution = net.norm.gain = pool;
-    net.log_rate = net.step_bias = frequencies;
+    net.a_log = net.dt_bias = frequencies;
     net.norm.epsilon = 1e-6F;
     for (const Mix *mix = LAYER_MIXES; mix < LAYER_MIXES + COUNT_OF(LAYER_MIXES); mix++) {
         Batch batch = make_batch(*mix);
@@ -345,7 +345,7 @@ static void time_delta_nets(void) {
 
 enum { LATENT_HEADS = 16, RANK = 512, QUERY_RANK = 1536, PLAIN = 128, TURNED = 64 };
 
-static void time_latent_attention(void) {
+static void time_mla(void) {
     enum { REPEATS = 8 };
     for (const Mix *mix = LAYER_MIXES; mix < LAYER_MIXES + COUNT_OF(LAYER_MIXES); mix++) {
         Batch batch = make_batch(*mix);
@@ -361,14 +361,14 @@ static void time_latent_attention(void) {
                                    .cache = from_pool(cached)};
             RmsNorm norm = {from_pool(QUERY_RANK), .epsilon = 1e-6F};
             in_fp8 = true;
-            Mla latent = {PLAIN, PLAIN,
-                          norm,  linear(LATENT_HEADS * 2 * PLAIN, RANK),
-                          norm,  linear(LATENT_HEADS * (PLAIN + TURNED), QUERY_RANK)};
+            Mla mla = {PLAIN, PLAIN,
+                       norm,  linear(LATENT_HEADS * 2 * PLAIN, RANK),
+                       norm,  linear(LATENT_HEADS * (PLAIN + TURNED), QUERY_RANK)};
             in_fp8 = false;
-            op->mla(gpu, wide, residual.normed, qkv, &attention, &latent, &batch);
+            op->mla(gpu, wide, residual.normed, qkv, &attention, &mla, &batch);
         }
         double us = microseconds(REPEATS);
-        printf("DeepSeek-R1 / 8 latent attention %4d x %4d %9.1f us %6.0f GB/s\n", mix->sequences,
+        printf("DeepSeek-R1 / 8 MLA %4d x %4d %9.1f us %6.0f GB/s\n", mix->sequences,
                mix->token_count, us, 2e-3 * (double)cached / us);
     }
 }
@@ -388,8 +388,8 @@ static void open_gpu(bool portable) {
                          .has_fp8_weights = true,
                          .routing = {.count = 512, .chosen = 10},
                          .delta_net = QWEN3_NEXT,
-                         .latent_rank = RANK,
-                         .query_rank = QUERY_RANK};
+                         .kv_lora_rank = RANK,
+                         .q_lora_rank = QUERY_RANK};
     if (!gpu || !gpu->ops->reserve(gpu, &limits, &error)) die("%s", error.message);
     op = gpu->ops;
     puts(gpu->name);
@@ -411,7 +411,7 @@ int main(int argc, char **argv) {
     if (!group || strcmp(group, "fp8") == 0) time_fp8();
     if (!group || strcmp(group, "experts") == 0) time_experts();
     if (!group || strcmp(group, "delta_net") == 0) time_delta_nets();
-    if (!group || strcmp(group, "latent") == 0) time_latent_attention();
+    if (!group || strcmp(group, "mla") == 0) time_mla();
     op->close(gpu);
     return 0;
 }

@@ -91,7 +91,7 @@ static int order_paths(const Survey *survey, CommPath *order) {
         order[0] = survey->facts->ranks == 1 ? PATH_SINGLE : (CommPath)survey->wishes.comm;
         return 1;
     }
-    int skipped = survey->tensor_size == 1; // stages of one rank have nothing for `custom` to sum
+    int skipped = survey->tensor_size == 1; // stages of one rank have nothing for `custom` to all-reduce
     int count = (int)COUNT_OF(CUSTOM_FIRST) - skipped;
     memcpy(order, (prefers_nccl(survey) ? NCCL_FIRST : CUSTOM_FIRST) + skipped, count * sizeof *order);
     return count;

@@ -43,7 +43,7 @@ typedef struct {
     int numa_node;            // or UNKNOWN
     int ranks_on_gpu;         // of its engine, that divide this GPU's memory; itself included
 
-    // These take all engines and nodes into account; see group_place.
+    // These take all engines and nodes into account; see rank_map_place.
     int node, machine;
     int all_ranks_on_gpu, ranks_on_cores;
     char nccl_interface[24]; // its NCCL_SOCKET_IFNAME, or empty

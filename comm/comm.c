@@ -8,7 +8,7 @@
 #include "comm/self_test.h"
 
 // How long a kernel waits for a peer. While serving, a peer may be loading a kernel or short of CPU time.
-enum { TRIAL_PATIENCE_SECONDS = 3, SERVING_PATIENCE_SECONDS = 60 };
+enum { TRIAL_TIMEOUT_SECONDS = 3, SERVING_TIMEOUT_SECONDS = 60 };
 
 typedef struct {
     const char *name;
@@ -17,7 +17,7 @@ typedef struct {
 } Route;
 
 struct Comm {
-    Link link;
+    TransportSetup setup;
     PathSettings settings;
     SelfTest *self_test;
     ARRAY(Route) routes; // those with less latency first
@@ -28,20 +28,20 @@ void transport_die(int status, const char *message) {
     _exit(status);
 }
 
-Comm *comm_create(const Link *link, const PathSettings *settings, Error *error) {
+Comm *comm_create(const TransportSetup *setup, const PathSettings *settings, Error *error) {
     Comm *comm = NEW(Comm, 1);
-    *comm = (Comm){*link, *settings, .self_test = NULL};
-    comm->link.gather_bytes = MAX(link->gather_bytes, SELF_TEST_GATHER_BYTES);
-    comm->link.watch = link->device->ops->allocate_staging(link->device, sizeof *link->watch);
+    *comm = (Comm){*setup, *settings, .self_test = NULL};
+    comm->setup.gather_bytes = MAX(setup->gather_bytes, SELF_TEST_GATHER_BYTES);
+    comm->setup.watchdog = setup->device->ops->allocate_staging(setup->device, sizeof *setup->watchdog);
     // Where ranks take turns, timing says little and each round of a large message costs a time slice.
-    bool thorough = link->device->is_gpu && !settings->shared_gpu;
-    comm->self_test = comm->link.watch ? self_test_create(&comm->link, thorough) : NULL;
+    bool thorough = setup->device->is_gpu && !settings->shared_gpu;
+    comm->self_test = comm->setup.watchdog ? self_test_create(&comm->setup, thorough) : NULL;
     if (comm->self_test) {
-        comm->link.watch->stalled = 0;
+        comm->setup.watchdog->stalled = 0;
         return comm;
     }
     free(comm);
-    error_set(error, "%s has no memory left for the communication self-test", link->device->name);
+    error_set(error, "%s has no memory left for the communication self-test", setup->device->name);
     return NULL;
 }
 
@@ -57,32 +57,31 @@ void comm_close(Comm *comm) {
 static bool add_route(Comm *comm, CommPath trial, const char *name, Transport *transport) {
     if (transport)
         ARRAY_PUSH(&comm->routes,
-                   (Route){name, .transport = faults_wrap(transport, trial, comm->link.meeting->rank)});
+                   (Route){name, .transport = faults_wrap(transport, trial, comm->setup.group->rank)});
     return transport != NULL;
 }
 
 #ifdef LOCKSTEP_CUDA
 static bool open_cuda_routes(Comm *comm, CommPath trial, Error *error) {
-    const Link *link = &comm->link;
+    const TransportSetup *setup = &comm->setup;
     if (trial == PATH_NCCL || trial == PATH_NCCL_SHM)
-        return add_route(comm, trial, "NCCL", nccl_open(link, error));
-    Mailboxes mailboxes;
-    if (!(trial == PATH_CUSTOM ? mailboxes_over_ipc : mailboxes_in_host_memory)(link, &mailboxes, error))
+        return add_route(comm, trial, "NCCL", nccl_open(setup, error));
+    PeerBuffers buffers;
+    if (!(trial == PATH_CUSTOM ? peer_buffers_over_ipc : peer_buffers_in_host_memory)(setup, &buffers, error))
         return false;
-    add_route(comm, trial, "one-shot", mailbox_transport(link, &mailboxes, false));
-    if (mailboxes.rank_count > 2)
-        add_route(comm, trial, "two-shot", mailbox_transport(link, &mailboxes, true));
+    add_route(comm, trial, "one-shot", custom_transport(setup, &buffers, false));
+    if (buffers.rank_count > 2) add_route(comm, trial, "two-shot", custom_transport(setup, &buffers, true));
     return true;
 }
 #endif
 
 static bool open_routes(Comm *comm, CommPath trial, Error *error) {
-    if (!faults_before_trial(trial, comm->link.meeting->rank, error)) return false;
+    if (!faults_before_trial(trial, comm->setup.group->rank, error)) return false;
 #ifdef LOCKSTEP_CUDA
-    if (comm->link.device->is_gpu && (trial != PATH_HOST || comm->settings.register_host))
+    if (comm->setup.device->is_gpu && (trial != PATH_HOST || comm->settings.register_host))
         return open_cuda_routes(comm, trial, error);
 #endif
-    return add_route(comm, trial, "plain copies", relay_open(&comm->link, error));
+    return add_route(comm, trial, "plain copies", relay_open(&comm->setup, error));
 }
 
 bool comm_try(Comm *comm, CommPath trial, TrialFacts *outcome) {
@@ -92,7 +91,7 @@ bool comm_try(Comm *comm, CommPath trial, TrialFacts *outcome) {
     facts_record(outcome, TRIAL_PASSED, "");
     if (!open_routes(comm, trial, &error)) facts_record(outcome, TRIAL_SETUP_FAILED, error.message);
 
-    comm->link.watch->patience = TRIAL_PATIENCE_SECONDS;
+    comm->setup.watchdog->timeout = TRIAL_TIMEOUT_SECONDS;
     for (size_t i = first; i < comm->routes.count && outcome->result == TRIAL_PASSED; i++) {
         Route *route = &comm->routes.items[i];
         if (!self_test_run(comm->self_test, route->transport, route->microseconds, &error)) {
@@ -100,13 +99,13 @@ bool comm_try(Comm *comm, CommPath trial, TrialFacts *outcome) {
             facts_record(outcome, comm_has_stalled(comm) ? TRIAL_HUNG : TRIAL_WRONG_SUMS, error.message);
             break;
         }
-        meeting_broadcast(comm->link.meeting, route->microseconds, sizeof route->microseconds);
+        rank_group_broadcast(comm->setup.group, route->microseconds, sizeof route->microseconds);
         for (int size = 0; size < LATENCY_SIZES; size++) {
             double *best = &outcome->microseconds[size];
             *best = i == first ? route->microseconds[size] : MIN(*best, route->microseconds[size]);
         }
     }
-    comm->link.watch->patience = SERVING_PATIENCE_SECONDS;
+    comm->setup.watchdog->timeout = SERVING_TIMEOUT_SECONDS;
     return outcome->result == TRIAL_PASSED;
 }
 
@@ -139,17 +138,17 @@ void comm_describe(const Comm *comm, Buffer *out) {
     }
 }
 
-void comm_all_reduce_add_rmsnorm(Comm *comm, Residual *residual, Bf16 *term, const RmsNorm *norm) {
+void comm_all_reduce_add_rmsnorm(Comm *comm, Residual *residual, Bf16 *partial, const RmsNorm *norm) {
     Transport *transport =
-        route_for(comm, (double)residual->rows * residual->hidden_size * sizeof *term)->transport;
-    transport->add_rmsnorm(transport, residual, term, norm);
+        route_for(comm, (double)residual->rows * residual->hidden_size * sizeof *partial)->transport;
+    transport->all_reduce_add_rmsnorm(transport, residual, partial, norm);
 }
 
-void comm_gather(Comm *comm, const Gather *gather) {
+void comm_all_gather(Comm *comm, const AllGather *gather) {
     Transport *transport = route_for(comm, (double)gather->rows * gather->width * sizeof(float))->transport;
-    transport->gather(transport, gather);
+    transport->all_gather(transport, gather);
 }
 
 bool comm_has_stalled(const Comm *comm) {
-    return comm->link.watch->stalled;
+    return comm->setup.watchdog->stalled;
 }

@@ -44,8 +44,8 @@ static void break_step(const char *scope) {
     if (is_injected(scope, ":nccl-error")) transport_die(EXIT_NCCL_FAILED, INJECTED);
 }
 
-void faults_before_step(CommPath path, const Meeting *meeting, const int32_t *tokens, size_t token_count) {
-    if (meeting->rank != meeting->rank_count - 1 || !getenv("LOCKSTEP_FAULTS")) return;
+void faults_before_step(CommPath path, const RankGroup *group, const int32_t *tokens, size_t token_count) {
+    if (group->rank != group->rank_count - 1 || !getenv("LOCKSTEP_FAULTS")) return;
     Arena arena = {0};
     break_step(str_format(&arena, "%s-step", path_name(path)));
     for (size_t i = 0; i < token_count; i++) break_step(str_format(&arena, "token-%d", tokens[i]));
@@ -58,16 +58,16 @@ typedef struct {
     bool loses_writes;
 } Faulty;
 
-static void faulty_add_norm(Transport *transport, Residual *residual, Bf16 *term, const RmsNorm *norm) {
+static void faulty_all_reduce(Transport *transport, Residual *residual, Bf16 *partial, const RmsNorm *norm) {
     Faulty *faulty = (Faulty *)transport;
     if (faulty->loses_writes) pause();
-    faulty->sound->add_rmsnorm(faulty->sound, residual, term, norm);
-    transport->device->ops->add_rmsnorm(transport->device, residual, term, norm);
+    faulty->sound->all_reduce_add_rmsnorm(faulty->sound, residual, partial, norm);
+    transport->device->ops->add_rmsnorm(transport->device, residual, partial, norm);
 }
 
-static void faulty_gather(Transport *transport, const Gather *gather) {
+static void faulty_all_gather(Transport *transport, const AllGather *gather) {
     Transport *sound = ((Faulty *)transport)->sound;
-    sound->gather(sound, gather);
+    sound->all_gather(sound, gather);
 }
 
 static void faulty_close(Transport *transport) {
@@ -81,8 +81,8 @@ Transport *faults_wrap(Transport *transport, CommPath path, int rank) {
     if (rank != FAULTY_RANK || !(loses_writes || is_injected(path_name(path), ":wrong-sums")))
         return transport;
     Faulty *faulty = NEW(Faulty, 1);
-    *faulty =
-        (Faulty){{faulty_add_norm, faulty_gather, faulty_close, transport->device}, transport, loses_writes};
+    *faulty = (Faulty){
+        {faulty_all_reduce, faulty_all_gather, faulty_close, transport->device}, transport, loses_writes};
     return &faulty->transport;
 }
 

@@ -14,7 +14,7 @@
 void faults_change_facts(MachineFacts *facts);
 bool faults_set_node_apart(void);
 bool faults_before_trial(CommPath path, int rank, Error *error);
-void faults_before_step(CommPath path, const Meeting *meeting, const int32_t *tokens, size_t token_count);
+void faults_before_step(CommPath path, const RankGroup *group, const int32_t *tokens, size_t token_count);
 // The transport itself, or a faulty one that owns it.
 Transport *faults_wrap(Transport *transport, CommPath path, int rank);
 void faults_change_handoff(Handoff *handoff, CommPath path, int stage);

@@ -5,12 +5,12 @@
 #include "comm/faults.h"
 #include "kernels/startup.h"
 
-// The larger goes through host memory in three pieces.
+// The larger goes through host memory in three chunks.
 static const size_t TESTED_COUNTS[] = {1000, (9 << 20) / sizeof(float)};
 
 typedef struct {
     Handoff *handoff;
-    const Meeting *stages;
+    const RankGroup *stages;
     float *values, *staging;
     int runs;
 } Test;
@@ -33,25 +33,25 @@ static void pass_on(const Test *test, size_t count) {
     }
 }
 
-static bool check_once(Test *test, size_t count, bool recorded, Error *error) {
+static bool check_once(Test *test, size_t count, bool captured, Error *error) {
     Device *device = test->handoff->device;
     int stage = test->stages->rank;
     test->runs++;
     for (size_t i = 0; i < count; i++) test->staging[i] = value_at(test, stage, i);
-    if (recorded) device->ops->begin_capture(device);
+    if (captured) device->ops->begin_capture(device);
     pass_on(test, count);
-    if (recorded) device->ops->launch_graph(device, device->ops->end_capture(device));
+    if (captured) device->ops->launch_graph(device, device->ops->end_capture(device));
     wait_for_device(device);
     for (size_t i = 0; stage > 0 && i < count; i++) {
         if (test->staging[count + i] == value_at(test, stage - 1, i)) continue;
         return error_set(error, "of %zu KiB sent by %s%s, stage %d got a wrong value",
-                         count * sizeof(float) >> 10, test->handoff->name, recorded ? " inside a graph" : "",
+                         count * sizeof(float) >> 10, test->handoff->name, captured ? " inside a graph" : "",
                          stage);
     }
     return true;
 }
 
-static int check(Handoff *handoff, const Meeting *stages, Error *error) {
+static int check(Handoff *handoff, const RankGroup *stages, Error *error) {
     size_t most = TESTED_COUNTS[COUNT_OF(TESTED_COUNTS) - 1];
     Claim claim = {.device = handoff->device};
     Test test = {handoff, stages, claim_memory(&claim, most, sizeof(float)),
@@ -68,14 +68,14 @@ static int check(Handoff *handoff, const Meeting *stages, Error *error) {
     return TRIAL_PASSED;
 }
 
-static Handoff *open_handoff(Device *device, Meeting *stages, const PathSettings *settings, Error *error) {
+static Handoff *open_handoff(Device *device, RankGroup *stages, const PathSettings *settings, Error *error) {
 #ifdef LOCKSTEP_CUDA
     if (device->is_gpu && settings->uses_nccl) return nccl_handoff_open(device, stages, error);
 #endif
     return host_handoff_open(device, stages, settings->register_host, error);
 }
 
-Handoff *handoff_try(Device *device, Meeting *stages, const PathSettings *settings, TrialFacts *outcome) {
+Handoff *handoff_try(Device *device, RankGroup *stages, const PathSettings *settings, TrialFacts *outcome) {
     Error error = {""};
     CommPath trial = path_last_trial(settings);
     Handoff *handoff = faults_before_trial(trial, stages->rank, &error)

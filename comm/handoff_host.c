@@ -1,4 +1,4 @@
-// The hand-off through shared host memory. Each pair of stages has a few slots, which a message's pieces take
+// The hand-off through shared host memory. Each pair of stages has a few slots, which a message's chunks take
 // in turn, so that one is copied in while another is copied out. Only the host waits: no kernel spins.
 #include "base/numbers.h"
 #include "comm/handoff.h"
@@ -13,50 +13,50 @@ typedef struct {
     };
 } Slot;
 
-// What a host call is to do. Recordings point to it, so there is one for every size that a piece rounds to.
+// What a host call is to do. Graphs point to it, so there is one for every size that a chunk rounds to.
 typedef struct {
     Slot *slot;
     char *near; // what the device copies to or from: the slot itself, or else staging memory
     size_t size;
-} Errand;
+} HostCall;
 
-typedef Errand Errands[SLOTS][SLOT_BYTES / GRAIN];
+typedef HostCall HostCalls[SLOTS][SLOT_BYTES / GRAIN];
 
 typedef struct {
     Handoff handoff;
-    Errands incoming, outgoing;
+    HostCalls incoming, outgoing;
 } HostHandoff;
 
 static void await_room(void *context) {
-    meeting_await(&((Errand *)context)->slot->is_full, true);
+    futex_await_change(&((HostCall *)context)->slot->is_full, true);
 }
 
 static void post(void *context) {
-    const Errand *errand = context;
-    if (errand->near != errand->slot->bytes) memcpy(errand->slot->bytes, errand->near, errand->size);
-    meeting_announce(&errand->slot->is_full, true);
+    const HostCall *call = context;
+    if (call->near != call->slot->bytes) memcpy(call->slot->bytes, call->near, call->size);
+    futex_store(&call->slot->is_full, true);
 }
 
 static void fetch(void *context) {
-    const Errand *errand = context;
-    meeting_await(&errand->slot->is_full, false);
-    if (errand->near != errand->slot->bytes) memcpy(errand->near, errand->slot->bytes, errand->size);
+    const HostCall *call = context;
+    futex_await_change(&call->slot->is_full, false);
+    if (call->near != call->slot->bytes) memcpy(call->near, call->slot->bytes, call->size);
 }
 
 static void make_room(void *context) {
-    meeting_announce(&((Errand *)context)->slot->is_full, false);
+    futex_store(&((HostCall *)context)->slot->is_full, false);
 }
 
 static void move_pieces(HostHandoff *host, char *values, size_t bytes, bool sends) {
     Device *device = host->handoff.device;
     for (size_t done = 0; done < bytes; done += SLOT_BYTES) {
         size_t size = MIN(bytes - done, SLOT_BYTES);
-        Errand *errand =
+        HostCall *call =
             &(sends ? host->outgoing : host->incoming)[done / SLOT_BYTES % SLOTS][(size - 1) / GRAIN];
-        device->ops->call_host(device, sends ? await_room : fetch, errand);
-        device->ops->copy(device, sends ? errand->near : values + done, sends ? values + done : errand->near,
+        device->ops->call_host(device, sends ? await_room : fetch, call);
+        device->ops->copy(device, sends ? call->near : values + done, sends ? values + done : call->near,
                           size);
-        device->ops->call_host(device, sends ? post : make_room, errand);
+        device->ops->call_host(device, sends ? post : make_room, call);
     }
 }
 
@@ -68,7 +68,7 @@ static void host_receive(Handoff *handoff, float *values, size_t count) {
     move_pieces((HostHandoff *)handoff, (char *)values, count * sizeof *values, false);
 }
 
-static bool prepare(Device *device, Errands errands, Slot *slots, bool register_host, Error *error) {
+static bool prepare(Device *device, HostCalls calls, Slot *slots, bool register_host, Error *error) {
 #ifdef LOCKSTEP_CUDA
     if (device->is_gpu && register_host && !host_memory_register(slots, SLOTS * sizeof *slots, error))
         return false;
@@ -78,14 +78,14 @@ static bool prepare(Device *device, Errands errands, Slot *slots, bool register_
         char *near = is_reached ? slots[i].bytes : device->ops->allocate_staging(device, SLOT_BYTES);
         if (!near) return error_set(error, "cannot pin host memory for the stages' messages");
         for (size_t size = GRAIN; size <= SLOT_BYTES; size += GRAIN)
-            errands[i][size / GRAIN - 1] = (Errand){&slots[i], near, size};
+            calls[i][size / GRAIN - 1] = (HostCall){&slots[i], near, size};
     }
     return true;
 }
 
-Handoff *host_handoff_open(Device *device, Meeting *stages, bool register_host, Error *error) {
+Handoff *host_handoff_open(Device *device, RankGroup *stages, bool register_host, Error *error) {
     int stage = stages->rank, last = stages->rank_count - 1;
-    Slot(*after)[SLOTS] = meeting_share(stages, last * sizeof *after, error);
+    Slot(*after)[SLOTS] = rank_group_share_memory(stages, last * sizeof *after, error);
     if (!after) return NULL;
     HostHandoff *host = NEW(HostHandoff, 1);
     host->handoff = (Handoff){host_send, host_receive, "host memory", device};

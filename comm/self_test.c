@@ -11,12 +11,12 @@ enum { PERIOD = 4093 }; // a prime, so that data in the wrong place shows too
 enum { TIMED_REPEATS = 20 };
 
 struct SelfTest {
-    Link link;
+    TransportSetup setup;
     bool thorough;
     unsigned runs;
     Residual residual;
     RmsNorm norm;
-    Bf16 *term;
+    Bf16 *partial;
     float *staging;
 };
 
@@ -28,23 +28,23 @@ static int size_count(const SelfTest *test) {
     return test->thorough ? LATENCY_SIZES : LATENCY_SIZES - 1;
 }
 
-SelfTest *self_test_create(const Link *link, bool thorough) {
+SelfTest *self_test_create(const TransportSetup *setup, bool thorough) {
     SelfTest *test = NEW(SelfTest, 1);
     // Few long rows take fewer rounds than many short ones.
-    int width = thorough ? link->width : MAX(link->width, ALWAYS_ALLOWED_WIDTH);
-    *test = (SelfTest){*link, thorough, .residual.hidden_size = width};
+    int width = thorough ? setup->width : MAX(setup->width, ALWAYS_ALLOWED_WIDTH);
+    *test = (SelfTest){*setup, thorough, .residual.hidden_size = width};
     size_t count = (size_t)rows_for(test, size_count(test) - 1) * width;
-    Claim claim = {.device = link->device};
+    Claim claim = {.device = setup->device};
     test->residual.values = claim_memory(&claim, count, sizeof(float));
     test->residual.normed = claim_memory(&claim, count, sizeof(Bf16));
-    test->term = claim_memory(&claim, count, sizeof(Bf16));
+    test->partial = claim_memory(&claim, count, sizeof(Bf16));
     test->staging = claim_staging(&claim, count, sizeof(float));
     Bf16 *gain = claim_memory(&claim, width, sizeof(Bf16));
     if (claim.failed) {
         free(test);
         return NULL;
     }
-    link->device->ops->fill_random(link->device, gain, width, 0, 1, 0);
+    setup->device->ops->fill_random(setup->device, gain, width, 0, 1, 0);
     test->norm = (RmsNorm){gain, .epsilon = 1};
     return test;
 }
@@ -55,20 +55,21 @@ static float value_at(const SelfTest *test, int rank, size_t index) {
 }
 
 // Starts with the other ranks, and returns the seconds that the work took. The front holds the deadline.
-static double run_together(const SelfTest *test, Transport *transport, int repeats, bool recorded) {
-    Device *device = test->link.device;
+static double run_together(const SelfTest *test, Transport *transport, int repeats, bool captured) {
+    Device *device = test->setup.device;
     Residual residual = test->residual;
-    recorded = recorded && device->ops->launch_graph;
-    if (recorded) device->ops->begin_capture(device);
-    meeting_barrier(test->link.meeting);
+    captured = captured && device->ops->launch_graph;
+    if (captured) device->ops->begin_capture(device);
+    rank_group_barrier(test->setup.group);
     double start = clock_seconds();
-    for (int i = 0; i < repeats; i++) transport->add_rmsnorm(transport, &residual, test->term, &test->norm);
-    if (recorded) {
-        Graph *recording = device->ops->end_capture(device);
+    for (int i = 0; i < repeats; i++)
+        transport->all_reduce_add_rmsnorm(transport, &residual, test->partial, &test->norm);
+    if (captured) {
+        Graph *graph = device->ops->end_capture(device);
         wait_for_device(device);
-        meeting_barrier(test->link.meeting);
+        rank_group_barrier(test->setup.group);
         start = clock_seconds();
-        device->ops->launch_graph(device, recording);
+        device->ops->launch_graph(device, graph);
     }
     device->ops->record_event(device, 0);
     while (!device->ops->event_done(device, 0)) sched_yield();
@@ -76,35 +77,36 @@ static double run_together(const SelfTest *test, Transport *transport, int repea
 }
 
 static void upload(const SelfTest *test, void *to, size_t bytes) {
-    test->link.device->ops->copy(test->link.device, to, test->staging, bytes);
-    wait_for_device(test->link.device);
+    test->setup.device->ops->copy(test->setup.device, to, test->staging, bytes);
+    wait_for_device(test->setup.device);
 }
 
 static bool download(const SelfTest *test, const float *from, size_t count, Error *error) {
-    test->link.device->ops->copy(test->link.device, test->staging, from, count * sizeof *from);
-    wait_for_device(test->link.device);
-    return !test->link.watch->stalled ||
-           error_set(error, "a peer's data never reached rank %d", test->link.meeting->rank);
+    test->setup.device->ops->copy(test->setup.device, test->staging, from, count * sizeof *from);
+    wait_for_device(test->setup.device);
+    return !test->setup.watchdog->stalled ||
+           error_set(error, "a peer's data never reached rank %d", test->setup.group->rank);
 }
 
-static bool check_sum(SelfTest *test, Transport *transport, bool recorded, double *seconds, Error *error) {
-    const Meeting *meeting = test->link.meeting;
+static bool check_sum(SelfTest *test, Transport *transport, bool captured, double *seconds, Error *error) {
+    const RankGroup *group = test->setup.group;
     size_t count = (size_t)test->residual.rows * test->residual.hidden_size;
     test->runs++;
     float sums[PERIOD] = {0};
-    for (int i = 0; i < PERIOD * meeting->rank_count; i++) sums[i % PERIOD] += value_at(test, i / PERIOD, i);
-    Bf16 *term = (Bf16 *)test->staging;
+    for (int i = 0; i < PERIOD * group->rank_count; i++) sums[i % PERIOD] += value_at(test, i / PERIOD, i);
+    Bf16 *partial = (Bf16 *)test->staging;
     for (size_t i = 0; i < count; i++)
-        term[i] = i < PERIOD ? bf16_from_float(value_at(test, meeting->rank, i)) : term[i - PERIOD];
-    upload(test, test->term, count * sizeof *term);
-    test->link.device->ops->fill_random(test->link.device, (Bf16 *)test->residual.values, 2 * count, 0, 0, 0);
+        partial[i] = i < PERIOD ? bf16_from_float(value_at(test, group->rank, i)) : partial[i - PERIOD];
+    upload(test, test->partial, count * sizeof *partial);
+    test->setup.device->ops->fill_random(test->setup.device, (Bf16 *)test->residual.values, 2 * count, 0, 0,
+                                         0);
 
-    *seconds = run_together(test, transport, 1, recorded);
+    *seconds = run_together(test, transport, 1, captured);
     if (!download(test, test->residual.values, count, error)) return false;
     for (size_t i = 0; i < count; i++) {
         if (test->staging[i] == sums[i % PERIOD]) continue;
         return error_set(error, "in a sum of %zu KiB%s, rank %d got %g for value %zu, not %g",
-                         count * sizeof *term >> 10, recorded ? " inside a graph" : "", meeting->rank,
+                         count * sizeof *partial >> 10, captured ? " inside a graph" : "", group->rank,
                          test->staging[i], i, sums[i % PERIOD]);
     }
     return true;
@@ -113,21 +115,21 @@ static bool check_sum(SelfTest *test, Transport *transport, bool recorded, doubl
 static bool check_gather(SelfTest *test, Transport *transport, Error *error) {
     enum { ROWS = 3, PART_WIDTH = 1001 };
     _Static_assert(sizeof(float) * ROWS * PART_WIDTH <= SELF_TEST_GATHER_BYTES, "the transports have room");
-    const Meeting *meeting = test->link.meeting;
-    Gather gather = {test->residual.values, (float *)test->term, ROWS, PART_WIDTH * meeting->rank_count - 1,
-                     PART_WIDTH};
+    const RankGroup *group = test->setup.group;
+    AllGather gather = {test->residual.values, (float *)test->partial, ROWS,
+                        PART_WIDTH * group->rank_count - 1, PART_WIDTH};
     test->runs++;
-    for (int i = 0; i < ROWS * PART_WIDTH; i++) test->staging[i] = value_at(test, meeting->rank, i);
-    upload(test, test->term, sizeof(float) * ROWS * PART_WIDTH);
+    for (int i = 0; i < ROWS * PART_WIDTH; i++) test->staging[i] = value_at(test, group->rank, i);
+    upload(test, test->partial, sizeof(float) * ROWS * PART_WIDTH);
 
-    meeting_barrier(meeting);
-    transport->gather(transport, &gather);
+    rank_group_barrier(group);
+    transport->all_gather(transport, &gather);
     if (!download(test, gather.out, (size_t)ROWS * gather.width, error)) return false;
     for (int i = 0; i < ROWS * gather.width; i++) {
         int row = i / gather.width, column = i % gather.width;
         if (test->staging[i] == value_at(test, column / PART_WIDTH, row * PART_WIDTH + column % PART_WIDTH))
             continue;
-        return error_set(error, "rank %d gathered a wrong value from rank %d", meeting->rank,
+        return error_set(error, "rank %d gathered a wrong value from rank %d", group->rank,
                          column / PART_WIDTH);
     }
     return true;

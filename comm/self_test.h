@@ -1,4 +1,4 @@
-// Checks a transport against exact results and times it, at each of LATENCY_BYTES, directly and recorded.
+// Checks a transport against exact results and times it, at each of LATENCY_BYTES, directly and in a graph.
 #pragma once
 
 #include "comm/facts.h"
@@ -10,6 +10,6 @@ typedef struct SelfTest SelfTest;
 
 // Unless `thorough`, it leaves out the largest size and times each of the others once. Release it with
 // free(). NULL if the device has no room.
-SelfTest *self_test_create(const Link *link, bool thorough);
+SelfTest *self_test_create(const TransportSetup *setup, bool thorough);
 // A size that was left out has a time of UNKNOWN.
 bool self_test_run(SelfTest *test, Transport *transport, double microseconds[LATENCY_SIZES], Error *error);

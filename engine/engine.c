@@ -6,7 +6,7 @@
 #include "engine/router.h"
 
 struct Engine {
-    Commons commons;
+    SharedByReplicas shared;
     Replica *replicas;
     int count; // that have been started
     EngineLimits limits;
@@ -19,8 +19,9 @@ struct Engine {
 // Starting and stopping.
 
 // A rank sizes its cache by the memory that is free, which must not change meanwhile.
-static bool replicas_share_gpus(const Site *site) {
-    return site && site->group.device == DEVICE_CUDA && site->group.facts.gpu_count < site->group.facts.ranks;
+static bool replicas_share_gpus(const Deployment *deployment) {
+    return deployment && deployment->map.device == DEVICE_CUDA &&
+           deployment->map.facts.gpu_count < deployment->map.facts.ranks;
 }
 
 static bool await_replica(Engine *engine, int number, Error *error) {
@@ -35,11 +36,11 @@ static bool await_replica(Engine *engine, int number, Error *error) {
 }
 
 static bool start_replicas(Engine *engine, Error *error) {
-    int count = engine->commons.options.layout.engines,
-        at_once = replicas_share_gpus(engine->commons.site) ? 1 : count;
+    int count = engine->shared.options.layout.engines,
+        at_once = replicas_share_gpus(engine->shared.deployment) ? 1 : count;
     for (int number = 0; number < count; number++) {
         for (; engine->count < MIN(number + at_once, count); engine->count++)
-            replica_start(&engine->replicas[engine->count], &engine->commons, engine->count);
+            replica_start(&engine->replicas[engine->count], &engine->shared, engine->count);
         if (!await_replica(engine, number, error)) return false;
     }
     return true;
@@ -48,30 +49,31 @@ static bool start_replicas(Engine *engine, Error *error) {
 void engine_stop(Engine *engine, const char *cause) {
     for (int i = 0; i < engine->count; i++) replica_stop(&engine->replicas[i]);
     for (int i = 0; i < engine->count; i++) replica_free(&engine->replicas[i]);
-    site_close(engine->commons.site, cause);
+    deployment_close(engine->shared.deployment, cause);
     events_free(&engine->delivering);
-    pthread_mutex_destroy(&engine->commons.matchers_lock);
+    pthread_mutex_destroy(&engine->shared.matchers_lock);
     free(engine->replicas);
     free(engine);
 }
 
 Engine *engine_start(const EngineOptions *options, const NodeOptions *nodes, void (*wake)(void *context),
                      void *context, Error *error) {
-    Site *site = NULL;
-    if ((nodes->count > 1 || options->layout.engines > 1) && !(site = site_open(options, nodes, error)))
+    Deployment *deployment = NULL;
+    if ((nodes->count > 1 || options->layout.engines > 1) &&
+        !(deployment = deployment_open(options, nodes, error)))
         return NULL;
     Engine *engine = NEW(Engine, 1);
-    *engine = (Engine){{*options, site, wake, .context = context},
+    *engine = (Engine){{*options, deployment, wake, .context = context},
                        .replicas = NEW(Replica, options->layout.engines)};
-    pthread_mutex_init(&engine->commons.matchers_lock, NULL);
+    pthread_mutex_init(&engine->shared.matchers_lock, NULL);
     if (start_replicas(engine, error)) return engine;
     engine_stop(engine, error->message);
     return NULL;
 }
 
 void engine_announce_stop(Engine *engine) {
-    const Site *site = engine->commons.site;
-    if (site && site->cluster) cluster_announce_stop(site->cluster);
+    const Deployment *deployment = engine->shared.deployment;
+    if (deployment && deployment->cluster) cluster_announce_stop(deployment->cluster);
 }
 
 // Questions.

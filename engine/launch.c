@@ -12,7 +12,7 @@
 #include "engine/worker/runner.h"
 #include "models/model.h"
 
-_Static_assert((int)MAX_GPUS <= (int)MAX_RANKS, "every rank has a place in the meeting");
+_Static_assert((int)MAX_GPUS <= (int)MAX_RANKS, "every rank has a place in a rank group");
 
 enum { LOAD_SECONDS = 3600, TYPICAL_WIDTH = 4096 };
 // A healthy driver can take several trials' time to wake its GPUs.
@@ -24,9 +24,9 @@ static const char SLOW_REMEDY[] = "if the machine is only slow, raise LOCKSTEP_T
 struct Launch {
     Arena arena; // for one start
     int abandon;
-    ARRAY(int) spares;     // descriptors for the next start, which clients could otherwise use up
-    Assignment assignment; // what is the same for all ranks
-    const Site *site;      // or NULL
+    ARRAY(int) spares;            // descriptors for the next start, which clients could otherwise use up
+    Assignment assignment;        // what is the same for all ranks
+    const Deployment *deployment; // or NULL
     MachineFacts *facts;
     bool gathered; // or else the facts hold only the ranks' GPUs
     double trial_seconds;
@@ -79,7 +79,7 @@ static void release_spares(Launch *launch) {
 static Supervisor *start_workers(Launch *launch, const PathSettings *path) {
     const EngineOptions *options = &launch->assignment.options;
     bool placed = launch->gathered && options->device.kind == DEVICE_CUDA;
-    const Site *site = launch->site;
+    const Deployment *deployment = launch->deployment;
     int ranks = launch->facts->ranks;
     RankPlacement together = {
         .numa_node = UNKNOWN, .ranks_on_gpu = ranks, .all_ranks_on_gpu = ranks, .ranks_on_cores = ranks};
@@ -89,14 +89,14 @@ static Supervisor *start_workers(Launch *launch, const PathSettings *path) {
         assignments[rank].path = *path;
         assignments[rank].rank = rank;
         assignments[rank].placement = placed ? place_rank(launch->facts, rank) : together;
-        if (site)
-            group_place(&site->group, launch->assignment.first_rank, ranks, rank,
-                        &assignments[rank].placement);
+        if (deployment)
+            rank_map_place(&deployment->map, launch->assignment.first_rank, ranks, rank,
+                           &assignments[rank].placement);
     }
     launch->report = (Report){.result = TRIAL_SETUP_FAILED};
     release_spares(launch);
     Supervisor *supervisor =
-        supervisor_start(assignments, site ? site->cluster : NULL, &launch->report.error);
+        supervisor_start(assignments, deployment ? deployment->cluster : NULL, &launch->report.error);
     if (options->model_folder) take_spares(launch);
     return supervisor;
 }
@@ -169,18 +169,19 @@ static void log_choice(const Launch *launch, const char *reason, const char *fix
              launch->gathering_seconds, launch->opening_seconds, launch->testing_seconds);
 }
 
-static const RankPlacement *seat_of(const Launch *launch, int rank) {
-    return &launch->site->group.seats[launch->assignment.first_rank + rank];
+static const RankPlacement *placement_of(const Launch *launch, int rank) {
+    return &launch->deployment->map.placements[launch->assignment.first_rank + rank];
 }
 
 static bool check_one_machine(const Launch *launch, Error *error) {
-    for (int rank = 0; launch->site && rank < launch->facts->ranks; rank++) {
-        if (seat_of(launch, rank)->machine == seat_of(launch, 0)->machine) continue;
-        const NodeFacts *nodes = launch->site->nodes;
+    for (int rank = 0; launch->deployment && rank < launch->facts->ranks; rank++) {
+        if (placement_of(launch, rank)->machine == placement_of(launch, 0)->machine) continue;
+        const NodeFacts *nodes = launch->deployment->nodes;
         return error_set(error,
                          "one engine has ranks on %s and on %s, which share no memory. They could talk only "
                          "through NCCL, which needs GPUs",
-                         nodes[seat_of(launch, 0)->node].name, nodes[seat_of(launch, rank)->node].name);
+                         nodes[placement_of(launch, 0)->node].name,
+                         nodes[placement_of(launch, rank)->node].name);
     }
     return true;
 }
@@ -234,7 +235,7 @@ static Supervisor *start_on_best_path(Launch *launch, Error *error) {
 static Supervisor *start(Launch *launch, Error *error) {
     EngineOptions *options = &launch->assignment.options;
     if (options->device.kind == DEVICE_AUTO)
-        options->device.kind = site_find_device(launch->facts, &launch->gathered);
+        options->device.kind = deployment_find_device(launch->facts, &launch->gathered);
     if (options->device.kind == DEVICE_CPU) return start_on_cpu(launch, error);
     bool simple = launch->facts->ranks == 1 && facts_gpu_of_rank(launch->facts, 0) == 0 && !launch->gathered;
     return simple ? start_on_first_gpu(launch, error) : start_on_best_path(launch, error);
@@ -270,18 +271,18 @@ static Supervisor *finish_start(Launch *launch, Supervisor *supervisor, Error *e
     return NULL;
 }
 
-Launch *launch_new(const EngineOptions *options, const Site *site, int engine, int abandon) {
+Launch *launch_new(const EngineOptions *options, const Deployment *deployment, int engine, int abandon) {
     int ranks = ranks_of_engine(options->layout);
     Launch *launch = NEW(Launch, 1);
     *launch = (Launch){.abandon = abandon,
                        .assignment = {*options, .first_rank = engine * ranks},
-                       .site = site,
-                       .gathered = site != NULL,
+                       .deployment = deployment,
+                       .gathered = deployment != NULL,
                        .facts = NEW(MachineFacts, 1),
                        .load_seconds = LOAD_SECONDS};
-    if (site) {
-        group_select(&site->group, engine * ranks, ranks, options->layout.stages, launch->facts);
-        launch->assignment.options.device.kind = site->group.device;
+    if (deployment) {
+        rank_map_select(&deployment->map, engine * ranks, ranks, options->layout.stages, launch->facts);
+        launch->assignment.options.device.kind = deployment->map.device;
     } else {
         facts_clear(launch->facts);
         launch->facts->stages = options->layout.stages;
@@ -299,7 +300,7 @@ void launch_free(Launch *launch) {
 Supervisor *launch_engine(Launch *launch, EngineLimits *limits, Error *error) {
     EngineOptions *options = &launch->assignment.options;
     double started = clock_seconds();
-    bool ok = (launch->site ||
+    bool ok = (launch->deployment ||
                facts_set_ranks(launch->facts, ranks_of_engine(options->layout), options->devices, error)) &&
               read_trial_timeout(launch, error) && size_messages(&launch->assignment, error);
     Supervisor *supervisor = finish_start(launch, ok ? start(launch, error) : NULL, error);
@@ -339,8 +340,9 @@ Supervisor *launch_again(Launch *launch, Error *error) {
 }
 
 bool launch_is_hopeless(const Launch *launch, Error *error) {
-    for (int rank = 0; launch->site && rank < launch->facts->ranks; rank++) {
-        if (cluster_has_lost(launch->site->cluster, seat_of(launch, rank)->node, error)) return true;
+    for (int rank = 0; launch->deployment && rank < launch->facts->ranks; rank++) {
+        if (cluster_has_lost(launch->deployment->cluster, placement_of(launch, rank)->node, error))
+            return true;
     }
     return false;
 }
@@ -355,13 +357,13 @@ static const PathSettings *find_untested_path(Launch *launch) {
     return NULL;
 }
 
-bool launch_self_tests(MachineFacts *facts, const Site *site, CommWishes wishes, Error *error) {
+bool launch_self_tests(MachineFacts *facts, const Deployment *deployment, CommWishes wishes, Error *error) {
     int stages = MAX(facts->stages, 1);
     EngineOptions options = {
         .device.kind = DEVICE_CUDA, .layout = {facts->ranks / stages, stages, 1}, .wishes = wishes};
     Launch launch = {.abandon = NO_DESCRIPTOR,
                      .assignment = {options, .width = TYPICAL_WIDTH},
-                     .site = site,
+                     .deployment = deployment,
                      .facts = facts,
                      .gathered = true};
     if (!read_trial_timeout(&launch, error)) return false;

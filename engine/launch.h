@@ -2,15 +2,15 @@
 // that fails leaves no process behind.
 #pragma once
 
-#include "engine/site.h"
+#include "engine/deployment.h"
 #include "engine/supervisor.h"
 
 // What one start of the workers has learned for the next.
 typedef struct Launch Launch;
 
-// For the engine of that number. Borrows the options' strings and the site, which is NULL for one engine on
-// one node. Once the descriptor `abandon` is readable, a start fails at once.
-Launch *launch_new(const EngineOptions *options, const Site *site, int engine, int abandon);
+// For the engine of that number. Borrows the options' strings and the deployment, which is NULL for one
+// engine on one node. Once the descriptor `abandon` is readable, a start fails at once.
+Launch *launch_new(const EngineOptions *options, const Deployment *deployment, int engine, int abandon);
 void launch_free(Launch *launch);
 
 // Returns workers that have passed their path's self-tests and loaded the model.
@@ -24,5 +24,5 @@ Supervisor *launch_again(Launch *launch, Error *error);
 bool launch_is_hopeless(const Launch *launch, Error *error);
 
 // Runs the self-test of every path that could be chosen, with no model, and records them in the facts.
-// False if they could not be run at all. The site may be NULL.
-bool launch_self_tests(MachineFacts *facts, const Site *site, CommWishes wishes, Error *error);
+// False if they could not be run at all. The deployment may be NULL.
+bool launch_self_tests(MachineFacts *facts, const Deployment *deployment, CommWishes wishes, Error *error);

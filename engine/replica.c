@@ -17,7 +17,7 @@ enum { RETRY_PAUSE_MILLISECONDS = 200 }; // after a start that has failed
 // The replica's thread.
 
 static void wake_caller(const Replica *replica) {
-    replica->commons->wake(replica->commons->context);
+    replica->shared->wake(replica->shared->context);
 }
 
 static void answer_doorbell(Replica *replica) {
@@ -28,9 +28,9 @@ static void answer_doorbell(Replica *replica) {
 // The device is by now in the forward pass of the step that they are for.
 static void send_masks(Replica *replica, Supervisor *supervisor, Masks *masks) {
     if (!replica->scheduler.owes_masks) return;
-    pthread_mutex_lock(&replica->commons->matchers_lock);
+    pthread_mutex_lock(&replica->shared->matchers_lock);
     bool made = scheduler_mask(&replica->scheduler, masks);
-    pthread_mutex_unlock(&replica->commons->matchers_lock);
+    pthread_mutex_unlock(&replica->shared->matchers_lock);
     if (made) supervisor_submit_masks(supervisor, masks);
 }
 
@@ -124,10 +124,10 @@ static void serve_until_stopped(Replica *replica, Launch *launch, Supervisor *su
 
 static void *run_thread(void *argument) {
     Replica *replica = argument;
-    const Commons *commons = replica->commons;
-    Launch *launch = launch_new(&commons->options, commons->site, replica->number, replica->stop_bell);
+    const SharedByReplicas *shared = replica->shared;
+    Launch *launch = launch_new(&shared->options, shared->deployment, replica->number, replica->stop_bell);
     Supervisor *supervisor = launch_engine(launch, &replica->limits, &replica->failure);
-    if (supervisor) scheduler_open(&replica->scheduler, &replica->limits, commons->options.prefix_caching);
+    if (supervisor) scheduler_open(&replica->scheduler, &replica->limits, shared->options.prefix_caching);
     replica->ready = supervisor != NULL;
     sem_post(&replica->started);
     if (supervisor) serve_until_stopped(replica, launch, supervisor);
@@ -137,9 +137,9 @@ static void *run_thread(void *argument) {
 
 // The caller's thread.
 
-void replica_start(Replica *replica, Commons *commons, int number) {
-    *replica = (Replica){commons, .number = number};
-    if (commons->options.layout.engines > 1)
+void replica_start(Replica *replica, SharedByReplicas *shared, int number) {
+    *replica = (Replica){shared, .number = number};
+    if (shared->options.layout.engines > 1)
         snprintf(replica->label, sizeof replica->label, "engine %d: ", number % MAX_GPUS);
     pthread_mutex_init(&replica->lock, NULL);
     sem_init(&replica->started, 0, 0);

@@ -7,23 +7,23 @@
 #include <semaphore.h>
 #include <stdatomic.h>
 
+#include "engine/deployment.h"
 #include "engine/schedule/scheduler.h"
-#include "engine/site.h"
 
 // What all replicas have in common.
 typedef struct {
     EngineOptions options;
-    Site *site; // or NULL
+    Deployment *deployment; // or NULL
     void (*wake)(void *context);
     void *context;
     pthread_mutex_t matchers_lock; // constraints are shared, and their matchers are for one thread at a time
-} Commons;
+} SharedByReplicas;
 
 // From best to worst.
 typedef enum { REPLICA_UP, REPLICA_RESTARTING, REPLICA_DEAD } ReplicaState;
 
 typedef struct {
-    Commons *commons;
+    SharedByReplicas *shared;
     int number;
     char label[16]; // before its lines in the log
     EngineLimits limits;
@@ -41,7 +41,7 @@ typedef struct {
 } Replica;
 
 // Starts the thread, which starts the workers.
-void replica_start(Replica *replica, Commons *commons, int number);
+void replica_start(Replica *replica, SharedByReplicas *shared, int number);
 // Waits until the model is loaded, or that has failed. Call it once.
 bool replica_await_start(Replica *replica);
 // After a change to the scheduler.

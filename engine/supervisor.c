@@ -14,8 +14,8 @@ typedef struct {
     int node, number; // the second counts through all engines
     Process process;  // on another node it has no pid, and closing the channel kills it
     Channel channel;
-    Note note;     // that waits for the others of its circle, unless that is empty
-    bool answered; // the oldest message that some worker has not
+    BootstrapMessage bootstrap; // that waits for the others of its range, unless that is empty
+    bool answered;              // the oldest message that some worker has not
 } Worker;
 
 struct Supervisor {
@@ -54,28 +54,29 @@ static void expect_answer(Supervisor *supervisor) {
     if (supervisor->unanswered++ == 0) supervisor->waiting_since = clock_seconds();
 }
 
-static void reply_if_all_have_sent(Supervisor *supervisor, Circle circle) {
-    Worker *first = &supervisor->workers[circle.first];
+static void reply_if_all_have_sent(Supervisor *supervisor, RankRange range) {
+    Worker *first = &supervisor->workers[range.first];
     buffer_truncate(&supervisor->message, 0);
-    for (int i = 0; i < circle.count; i++) {
-        const Note *note = &first[i * circle.stride].note;
-        if (memcmp(&note->circle, &circle, sizeof circle) != 0) return;
-        buffer_append(&supervisor->message, (Str){note->bytes, note->size});
+    for (int i = 0; i < range.count; i++) {
+        const BootstrapMessage *bootstrap = &first[i * range.stride].bootstrap;
+        if (memcmp(&bootstrap->range, &range, sizeof range) != 0) return;
+        buffer_append(&supervisor->message, (Str){bootstrap->bytes, bootstrap->size});
     }
-    for (int i = 0; i < circle.count; i++) {
-        first[i * circle.stride].note = (Note){0};
-        channel_send(&first[i * circle.stride].channel, buffer_str(&supervisor->message));
+    for (int i = 0; i < range.count; i++) {
+        first[i * range.stride].bootstrap = (BootstrapMessage){0};
+        channel_send(&first[i * range.stride].channel, buffer_str(&supervisor->message));
     }
 }
 
-// Afterwards, each worker's next message is an answer. One that has sent a note waits, and so sends no more.
-static void pass_notes(Supervisor *supervisor) {
+// Afterwards, each worker's next message is an answer. One that has sent a BootstrapMessage waits, and so
+// sends no more.
+static void relay_bootstrap(Supervisor *supervisor) {
     for (Worker *worker = supervisor->workers; worker < supervisor->workers + supervisor->count; worker++) {
         if (!channel_has_message(&worker->channel) ||
-            !note_decode(channel_peek(&worker->channel), &worker->note))
+            !bootstrap_decode(channel_peek(&worker->channel), &worker->bootstrap))
             continue;
         channel_take(&worker->channel);
-        reply_if_all_have_sent(supervisor, worker->note.circle);
+        reply_if_all_have_sent(supervisor, worker->bootstrap.range);
     }
 }
 
@@ -158,7 +159,7 @@ static WaitResult wait_for_all(Supervisor *supervisor, Wait wait, Error *error) 
     double deadline = supervisor->unanswered > 0 ? supervisor->waiting_since + wait.seconds : INFINITY;
     bool interrupted = false, overdue = false;
     for (;;) {
-        if (!supervisor->serving) pass_notes(supervisor);
+        if (!supervisor->serving) relay_bootstrap(supervisor);
         int rank = next_rank(supervisor);
         if (rank < 0) break;
         Worker *worker = &supervisor->workers[rank];

@@ -24,10 +24,10 @@ HOST_AND_DEVICE static inline DeltaColumns delta_columns(const DeltaNet *net, in
     return columns;
 }
 
-// The inputs that one value head's convolution remembers: [taps - 1, 2 * key_size + value_size].
+// The inputs that one value head's convolution remembers: [conv_width - 1, 2 * key_size + value_size].
 HOST_AND_DEVICE static inline Bf16 *delta_past(const DeltaNet *net, float *state, int member) {
     Bf16 *all = (Bf16 *)(state + net->group * net->key_size * net->value_size);
-    return all + member * (net->taps - 1) * (2 * net->key_size + net->value_size);
+    return all + member * (net->conv_width - 1) * (2 * net->key_size + net->value_size);
 }
 
 typedef struct {

@@ -2,7 +2,7 @@
 //
 // Ops only enqueue, in order, and return nothing: a device failure ends the process with one line.
 // Arrays are device memory, dense and row-major, aligned to 16 bytes; the structs that point to them are
-// host memory and are read during the call. Sums are fp32.
+// host memory and are read during the call. Accumulators are fp32.
 #pragma once
 
 #include <stddef.h>
@@ -36,7 +36,6 @@ typedef struct {
     Fp8Matrix fp8; // takes the place of a NULL `weight`; never in an embedding
 } Linear;
 
-// RMSNorm.
 typedef struct {
     const Bf16 *gain;
     float epsilon;
@@ -89,7 +88,8 @@ typedef struct {
     const StateSlots *states; // [span_count], if the model has recurrent state
 } Batch;
 
-// One layer's causal attention. RoPE pairs dimension i with i + head_size / 2.
+// One layer's causal attention, with GQA, over a paged KV cache. RoPE pairs dimension i with i + head_size
+// / 2.
 typedef struct {
     int heads, kv_heads;
     int head_size;            // a multiple of 16, at most MAX_HEAD_SIZE
@@ -100,7 +100,7 @@ typedef struct {
     RmsNorm q_norm, k_norm;   // over each head, before RoPE; both gains are NULL, or neither
     Bf16 *cache;              // [blocks, kv_heads, 2 (keys, values), block_size, head_size]
     bool fp8_cache;           // then each [block_size, head_size] is a page as cache_row_bytes describes
-    int unturned;             // RoPE treats a head as shorter by so many dimensions, and leaves those alone
+    int unrotated_size;       // RoPE treats a head as shorter by so many dimensions, and leaves those alone
     bool gated;               // in qkv each query is followed by a gate, whose sigmoid multiplies its output
 } Attention;
 
@@ -117,56 +117,57 @@ static inline size_t cache_row_bytes(int size, bool is_fp8) {
 
 enum { MAX_HEAD_SIZE = 256 };
 
-// One layer's gated delta net. Queries, keys and values pass a causal convolution and SiLU. Keys are scaled
-// to length 1, and queries to 1 / sqrt(key_size). Each value head has a memory S [key_size, value_size], and
-// for each token
-//     S *= exp(-exp(log_rate) * softplus(a + step_bias))
+// One layer's Gated DeltaNet (linear attention by the gated delta rule). Queries, keys and values pass a
+// causal convolution and SiLU. Keys are scaled to length 1, and queries to 1 / sqrt(key_size). Each value
+// head has a state S [key_size, value_size], and for each token
+//     S *= exp(-exp(a_log) * softplus(a + dt_bias))
 //     S += key^T (value - key S) * sigmoid(b)
 //     out = norm(query S) * silu(z)
 typedef struct {
     int key_heads, group;     // each key head serves `group` neighbouring value heads
     int key_size, value_size; // multiples of 8, at most MAX_HEAD_SIZE
-    int taps;
+    int conv_width;
     bool grouped;            // a row of qkvz or ba has each key head's parts together, not each part's heads
-    const Bf16 *convolution; // [all queries, all keys, all values; taps], the oldest tap first
-    const float *log_rate, *step_bias; // [value heads]
-    RmsNorm norm;                      // over each value head
+    const Bf16 *convolution; // [all queries, all keys, all values; conv_width], the oldest token first
+    const float *a_log, *dt_bias; // [value heads]
+    RmsNorm norm;                 // over each value head
 } DeltaNet;
 
-// A key head's state: its group's memories in fp32, then for each value head [taps - 1; query, key and value]
-// in bf16. Each has its own copy of the past queries and keys, so that it can move on without the others.
+// A key head's state: its group's S in fp32, then each value head's convolution state [conv_width - 1; query,
+// key and value] in bf16. Each has its own copy of the past queries and keys, so that it can move on without
+// the others.
 static inline size_t delta_head_bytes(const DeltaNet *net) {
     size_t keys = net->key_size, values = net->value_size;
     return net->group *
-           (keys * values * sizeof(float) + (2 * keys + values) * (net->taps - 1) * sizeof(Bf16));
+           (keys * values * sizeof(float) + (2 * keys + values) * (net->conv_width - 1) * sizeof(Bf16));
 }
 
-enum { MAX_LATENT_RANK = 4096 };
+enum { MAX_LORA_RANK = 4096 };
 
-// What multi-head latent attention adds to an Attention, whose head_size is then only the part that RoPE
-// turns, in pairs of neighbours. The cache has one page a block, and a row of it is a token's latent
-// followed by that part of its key, which all heads share. Sizes are multiples of 8.
+// What MLA (multi-head latent attention) adds to an Attention, whose head_size is then only the part that
+// RoPE rotates, in interleaved pairs. The cache has one page a block. A row of it is a token's latent
+// followed by the RoPE part of its key, which all heads share. Sizes are multiples of 8.
 typedef struct {
-    int nope_size, value_size; // of a head: what precedes the turned part of its query and key; its value
-    RmsNorm norm;              // of the latent
-    Linear expand;             // from the latent to each head's plain key and then its value
+    int nope_size, value_size; // of a head: the part of its query and key before RoPE's, and its value
+    RmsNorm kv_norm;           // of the latent
+    Linear kv_up;              // kv_b_proj: from the latent to each head's NoPE key and then its value
     RmsNorm query_norm;
-    Linear query_up; // from compressed queries, after query_norm; zero if they are not compressed
+    Linear query_up; // q_b_proj: from compressed queries, after query_norm; zero if they are not compressed
 } Mla;
 
 enum { MAX_EXPERTS = 1024, MAX_CHOSEN_EXPERTS = 32 };
 
-// How a token chooses experts, in fp32. An expert's merit is its score plus its bias. The best merits are
-// chosen, the lowest index on a tie, and weigh in with their scores.
+// MoE's top-k routing, in fp32. The experts with the highest score plus bias are chosen, the lowest index on
+// a tie. Their scores, without the bias, are the routing weights.
 typedef struct {
     int count, chosen;
     bool sigmoid;            // of each logit is its score, rather than the softmax of all
-    int groups, kept_groups; // only the groups whose best two merits sum highest are open; 0 and 0 is all
+    int groups, kept_groups; // only the groups whose top two sum highest can be chosen from; 0 and 0 is all
     bool renormalize;        // the chosen scores, to a sum of 1
     float scale;             // multiplies them after that
 } Routing;
 
-// An MLP, as gemm_swiglu and matmul take it.
+// An MLP, as gemm_swiglu and gemm take it.
 typedef struct {
     Linear gate_up, down;
 } Expert;
@@ -219,13 +220,13 @@ typedef struct {
 typedef struct {
     int tokens, spans;
     int logit_rows, vocabulary;
-    int width; // the most inputs or outputs of any Linear, the head's outputs aside
+    int width; // the most inputs or outputs of any Linear, lm_head's outputs aside
     int heads, kv_heads, head_size;
     int hidden_size;
     bool has_fp8_weights;
-    Routing routing;             // zero without experts
-    DeltaNet delta_net;          // only its sizes; zero without one
-    int latent_rank, query_rank; // zero without latent attention, and where queries are not compressed
+    Routing routing;               // zero without experts
+    DeltaNet delta_net;            // only its sizes; zero without one
+    int kv_lora_rank, q_lora_rank; // zero without MLA, and where queries are not compressed
 } WorkLimits;
 
 typedef struct Device Device;
@@ -236,7 +237,7 @@ enum { DEVICE_EVENTS = 4 };
 typedef struct {
     // Frees the device and everything that it handed out.
     void (*close)(Device *device);
-    // Takes the back end's own scratch memory. Call it once, before the first op on a Stream or logits.
+    // Takes the back end's own scratch memory. Call it once, before the first op on a Residual or logits.
     bool (*reserve)(Device *device, const WorkLimits *limits, Error *error);
     void (*memory)(Device *device, size_t *available, size_t *total);
     // Both are uninitialised and live as long as the device; NULL if there is no room.
@@ -249,31 +250,32 @@ typedef struct {
     // Calls the function on some host thread, in order with the device's work. It may not use the device.
     void (*call_host)(Device *device, void (*function)(void *context), void *context);
 
-    // `reached` tells, without waiting, whether all work before the latest `mark` of that number is done.
+    // event_done tells, without waiting, whether all work before the latest record_event of that number is
+    // done.
     void (*record_event)(Device *device, int number);
     bool (*event_done)(Device *device, int number);
-    // The ops and copies between begin and end do not run, but each replay runs them, with the same
-    // arguments. All three are NULL in a back end that gains nothing from this.
+    // CUDA graphs. The ops and copies that are captured do not run, but each launch_graph runs them, with the
+    // same arguments. All three are NULL in a back end that gains nothing from this.
     void (*begin_capture)(Device *device);
     Graph *(*end_capture)(Device *device);
-    void (*launch_graph)(Device *device, Graph *recording);
+    void (*launch_graph)(Device *device, Graph *graph);
 
     // Starts a step: zeroes the residual, writes each token to its slot of the history, and puts its row
-    // of `table` in out [rows, width]. The table holds the ids from `first_id` on; others give zeros.
+    // of `table` in out [rows, hidden_size]. The table holds the ids from `first_id` on; others give zeros.
     void (*embed)(Device *device, Bf16 *out, Residual *residual, const Linear *table, int first_id,
                   const Batch *batch);
     // residual += addend; normed = norm(residual)
     void (*add_rmsnorm)(Device *device, Residual *residual, const Bf16 *addend, const RmsNorm *norm);
-    // out.normed[i] = norm(in.values[rows[i]]) for i < out.rows; out.residual is not used
+    // out.normed[i] = norm(in.values[rows[i]]) for i < out.rows; out.values is not used
     void (*pick_rmsnorm)(Device *device, Residual *out, const Residual *in, const int32_t *rows,
                          const RmsNorm *norm);
 
     // out [rows, outputs] = in [rows, inputs] . weight^T + bias
     void (*gemm)(Device *device, Bf16 *out, const Bf16 *in, int rows, const Linear *linear);
-    // matmul, then add_rmsnorm of its result
+    // gemm, then add_rmsnorm of its result
     void (*gemm_add_rmsnorm)(Device *device, Residual *residual, const Bf16 *in, const Linear *linear,
                              const RmsNorm *norm);
-    // matmul of the normalised stream
+    // gemm of the normalised residual
     void (*gemm_normed)(Device *device, Bf16 *out, const Residual *in, const Linear *linear);
     // The same, with outputs 2i (gate) and 2i + 1 (up) joined: out [rows, outputs / 2] = silu(gate) * up.
     // outputs / 2 is a multiple of 8.
@@ -283,7 +285,7 @@ typedef struct {
 
     // A row of qkv is [heads + 2 * kv_heads, head_size]: queries, keys, values. Normalises and rotates
     // queries and keys (rounding once to bf16), stores keys and values in the cache, and attends into
-    // out [token_count, heads, head_size]. qkv is spoilt. Padding rows store nothing and give zeros.
+    // out [token_count, heads, head_size]. qkv is overwritten. Padding rows store nothing and give zeros.
     // Blocks that spans share were filled by an earlier step. Unused slots may hold anything, even NaN, and
     // those in a span's last block may be zeroed.
     void (*attend)(Device *device, Bf16 *out, Bf16 *qkv, const Attention *attention, const Batch *batch);
@@ -296,13 +298,13 @@ typedef struct {
     void (*score)(Device *device, Score *scores, const float *logits, int rows, int vocabulary,
                   const int32_t *targets, const int32_t *top_counts);
 
-    // As `attend`. A row of `in` has the queries, compressed or not, the latent, and the key's turned part.
+    // As `attend`. A row of `in` has the queries, compressed or not, the latent, and the key's RoPE part.
     // out is [token_count, heads, value_size]; `queries` [token_count, heads, nope_size + head_size] is
     // scratch.
     void (*mla)(Device *device, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention *attention,
-                const Mla *latent, const Batch *batch);
-    // Routes each row of the normalised stream. out [rows, width] = the weighted sum of the results of the
-    // shared expert and of the chosen ones that are held. Padding rows choose none and give zeros.
+                const Mla *mla, const Batch *batch);
+    // Routes each row of the normalised residual. out [rows, hidden_size] = the weighted sum of the results
+    // of the shared expert and of the chosen ones that are held. Padding rows choose none and give zeros.
     // `gated` [rows, experts_gated_width] is scratch. With a norm `out` is too, and add_rmsnorm of the sum
     // follows.
     void (*moe)(Device *device, Bf16 *out, Bf16 *gated, Residual *in, const Experts *experts,

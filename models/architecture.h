@@ -6,7 +6,7 @@
 struct Architecture {
     const char *name, *model_type;
     int head_size, max_positions; // where the file is silent; a head size of 0 is width / heads
-    double rotary_share;          // the usual partial_rotary_factor; 0 where RoPE must turn the whole head
+    double rotary_share;          // the usual partial_rotary_factor; 0 where RoPE must rotate the whole head
     // Reads what is not common to all. It runs after the sizes are read, and before RoPE's settings are.
     void (*read)(Settings *settings, ModelConfig *config);
     // Lists what lies between the layer's two norms, and its MLP. `prefix` is like "model.layers.7.".
@@ -76,5 +76,5 @@ void list_mlp_or_experts(Model *model, Layer *layer, const char *prefix, int ind
 bool experts_are_alike(const Model *model);
 
 // llama.c
-// Lists grouped-query attention under `prefix` + "self_attn.", and makes it the layer's way to mix.
+// Lists GQA under `prefix` + "self_attn.", and makes it the layer's mixer.
 void list_attention(Model *model, Layer *layer, const char *prefix, int index);

@@ -16,9 +16,9 @@ typedef struct {
     bool in_layer[MAX_LAYERS];             // the other layers have a dense MLP
 } ExpertsConfig;
 
-// Zero unless attention is latent.
+// Zero unless attention is MLA.
 typedef struct {
-    int rank, query_rank; // the second is 0 where queries are not compressed
+    int kv_lora_rank, q_lora_rank; // the second is 0 where queries are not compressed
     int nope_size, value_size;
 } MlaConfig;
 
@@ -34,7 +34,7 @@ typedef struct {
     int windows[MAX_LAYERS]; // as Attention.window
     Rope rope;
     ExpertsConfig experts;
-    MlaConfig latent;
+    MlaConfig mla;
     bool zero_centred_norms, gated_attention;
     bool is_recurrent[MAX_LAYERS]; // the layer has a delta net in place of attention
     DeltaNet delta_net;            // only its sizes, over all ranks; zero if the architecture has none

@@ -1,17 +1,17 @@
-// DeepSeek-V3 and R1, and V2-Lite: multi-head latent attention, and experts after the first few layers.
+// DeepSeek-V3 and R1, and V2-Lite: MLA, and MoE after the first few layers.
 #include "base/numbers.h"
 #include "models/architecture.h"
 
-#define LATENT_NORM_EPSILON 1e-6F // whatever rms_norm_eps says
+#define MLA_NORM_EPSILON 1e-6F // whatever rms_norm_eps says
 
 static void read_deepseek(Settings *settings, ModelConfig *config) {
     setting_require_flag(settings, "attention_bias", false);
     config->kv_heads = 1; // every rank has the whole latent
     config->head_size = read_size(settings, "qk_rope_head_dim", 64, MAX_HEAD_SIZE);
-    config->latent = (MlaConfig){
-        .rank = read_size(settings, "kv_lora_rank", 512, MAX_LATENT_RANK),
-        .query_rank = read_size(settings, "q_lora_rank",
-                                setting_is_present(settings, "q_lora_rank") ? 0 : 1536, MAX_LATENT_RANK),
+    config->mla = (MlaConfig){
+        .kv_lora_rank = read_size(settings, "kv_lora_rank", 512, MAX_LORA_RANK),
+        .q_lora_rank = read_size(settings, "q_lora_rank",
+                                 setting_is_present(settings, "q_lora_rank") ? 0 : 1536, MAX_LORA_RANK),
         .nope_size = read_size(settings, "qk_nope_head_dim", 128, MAX_HEAD_SIZE),
         .value_size = read_size(settings, "v_head_dim", 128, MAX_HEAD_SIZE),
     };
@@ -56,45 +56,45 @@ static void read_v3(Settings *settings, ModelConfig *config) {
 static void attend(const Model *model, const Layer *layer, const Residual *residual, const Batch *batch) {
     Device *device = model->device;
     device->ops->gemm_normed(device, model->qkv, residual, &layer->qkv);
-    device->ops->mla(device, model->attended, model->scratch, model->qkv, &layer->attention, layer->own,
-                     batch);
+    device->ops->mla(device, model->attended, model->scratch, model->qkv, &layer->attention,
+                     layer->mixer_weights, batch);
 }
 
-static void list_latent_attention(Model *model, Layer *layer, const char *prefix) {
+static void list_mla(Model *model, Layer *layer, const char *prefix) {
     const ModelConfig *config = &model->config;
-    const MlaConfig *sizes = &config->latent;
-    Mla *latent = layer->own = ARENA_NEW(&model->arena, Mla, 1);
-    *latent = (Mla){.nope_size = sizes->nope_size, .value_size = sizes->value_size};
+    const MlaConfig *sizes = &config->mla;
+    Mla *mla = layer->mixer_weights = ARENA_NEW(&model->arena, Mla, 1);
+    *mla = (Mla){.nope_size = sizes->nope_size, .value_size = sizes->value_size};
     int query_size = sizes->nope_size + config->head_size;
     Range heads = model->shard.heads;
     Axis width = whole(config->hidden_size), queries = by_heads(config->heads, heads, query_size);
     Axis expanded = by_heads(config->heads, heads, sizes->nope_size + sizes->value_size);
     Axis values = by_heads(config->heads, heads, sizes->value_size),
-         cached = whole(sizes->rank + config->head_size);
+         cached = whole(sizes->kv_lora_rank + config->head_size);
 
     Recipe first = {.modules = {{"q_proj", queries}, {"kv_a_proj_with_mqa", cached}}, .inputs = width};
-    if (sizes->query_rank) {
+    if (sizes->q_lora_rank) {
         first.modules[0].name = "q_a_proj";
-        first.modules[0].outputs = whole(sizes->query_rank);
-        list_norm(model, &latent->query_norm, prefix, "q_a_layernorm", sizes->query_rank);
-        list_linear(model, &latent->query_up, prefix,
-                    (Recipe){.modules = {{"q_b_proj", queries}}, .inputs = whole(sizes->query_rank)});
+        first.modules[0].outputs = whole(sizes->q_lora_rank);
+        list_norm(model, &mla->query_norm, prefix, "q_a_layernorm", sizes->q_lora_rank);
+        list_linear(model, &mla->query_up, prefix,
+                    (Recipe){.modules = {{"q_b_proj", queries}}, .inputs = whole(sizes->q_lora_rank)});
     }
     list_linear(model, &layer->qkv, prefix, first);
-    list_norm(model, &latent->norm, prefix, "kv_a_layernorm", sizes->rank);
-    latent->norm.epsilon = latent->query_norm.epsilon = LATENT_NORM_EPSILON;
-    list_linear(model, &latent->expand, prefix,
-                (Recipe){.modules = {{"kv_b_proj", expanded}}, .inputs = whole(sizes->rank)});
+    list_norm(model, &mla->kv_norm, prefix, "kv_a_layernorm", sizes->kv_lora_rank);
+    mla->kv_norm.epsilon = mla->query_norm.epsilon = MLA_NORM_EPSILON;
+    list_linear(model, &mla->kv_up, prefix,
+                (Recipe){.modules = {{"kv_b_proj", expanded}}, .inputs = whole(sizes->kv_lora_rank)});
     list_linear(model, &layer->out, prefix, (Recipe){.modules = {{"o_proj", width}}, .inputs = values});
 
-    layer->mix = attend;
+    layer->mixer = attend;
     layer->cache_rows = 1;
     layer->cache_row_size = cached.size;
     layer->attention = (Attention){
         .heads = heads.count,
         .kv_heads = 1,
         .head_size = config->head_size,
-        .scale = config->rope.latent_gain * config->rope.latent_gain / sqrtf((float)query_size),
+        .scale = config->rope.mla_mscale * config->rope.mla_mscale / sqrtf((float)query_size),
         .rope_gain = config->rope.gain,
     };
     model->scratch_width = queries.taken.count;
@@ -102,7 +102,7 @@ static void list_latent_attention(Model *model, Layer *layer, const char *prefix
 
 // The layer for multi-token prediction lies beyond num_hidden_layers, so it is never listed.
 static void list_layer(Model *model, Layer *layer, const char *prefix, int index) {
-    list_latent_attention(model, layer, str_format(&model->arena, "%sself_attn.", prefix));
+    list_mla(model, layer, str_format(&model->arena, "%sself_attn.", prefix));
     list_mlp_or_experts(model, layer, prefix, index);
 }
 

@@ -10,21 +10,22 @@ static Residual residual_of(const Model *model, const Batch *batch) {
     };
 }
 
-// Adds every rank's term to the stream, and normalises that. This is where ranks meet.
+// All-reduces the ranks' partial sums, adds the result to the residual, and normalises that.
 static void all_reduce_add_rmsnorm(const Model *model, Residual *residual, const RmsNorm *norm) {
     if (model->comm) {
-        comm_all_reduce_add_rmsnorm(model->comm, residual, model->term, norm);
+        comm_all_reduce_add_rmsnorm(model->comm, residual, model->partial, norm);
     } else {
-        model->device->ops->add_rmsnorm(model->device, residual, model->term, norm);
+        model->device->ops->add_rmsnorm(model->device, residual, model->partial, norm);
     }
 }
 
-// The same, where this rank's term is `in` through `linear`. A rank that is alone can fuse the two.
-static void join(const Model *model, Residual *residual, const Bf16 *in, const Linear *linear,
-                 const RmsNorm *norm) {
+// A row-parallel GEMM, whose result is this rank's partial sum, and then the same. A rank that is alone needs
+// no all-reduce, and fuses the rest.
+static void row_parallel_linear(const Model *model, Residual *residual, const Bf16 *in, const Linear *linear,
+                                const RmsNorm *norm) {
     Device *device = model->device;
     if (model->comm) {
-        device->ops->gemm(device, model->term, in, residual->rows, linear);
+        device->ops->gemm(device, model->partial, in, residual->rows, linear);
         all_reduce_add_rmsnorm(model, residual, norm);
     } else {
         device->ops->gemm_add_rmsnorm(device, residual, in, linear, norm);
@@ -36,13 +37,13 @@ static void begin_stage(const Model *model, Residual *residual, const Batch *bat
     Device *device = model->device;
     const RmsNorm *norm = &model->layers[0].attention_norm;
     const Linear *table = model->is_first ? &model->embedding : &(Linear){0};
-    device->ops->embed(device, model->term, residual, table, model->shard.vocabulary.first, batch);
+    device->ops->embed(device, model->partial, residual, table, model->shard.vocabulary.first, batch);
     if (model->is_first) {
         all_reduce_add_rmsnorm(model, residual, norm);
     } else {
         model->handoff->receive(model->handoff, residual->values,
                                 (size_t)residual->rows * residual->hidden_size);
-        device->ops->add_rmsnorm(device, residual, model->term, norm);
+        device->ops->add_rmsnorm(device, residual, model->partial, norm);
     }
 }
 
@@ -57,15 +58,15 @@ void model_forward(const Model *model, const Batch *batch) {
     begin_stage(model, &residual, batch);
     for (const Layer *layer = first; layer <= last; layer++) {
         const RmsNorm *next_norm = layer < last ? &layer[1].attention_norm : last_norm;
-        layer->mix(model, layer, &residual, batch);
-        join(model, &residual, model->attended, &layer->out, &layer->mlp_norm);
+        layer->mixer(model, layer, &residual, batch);
+        row_parallel_linear(model, &residual, model->attended, &layer->out, &layer->mlp_norm);
         if (layer->experts) {
-            ops->moe(device, model->term, model->gated, &residual, layer->experts, batch,
+            ops->moe(device, model->partial, model->gated, &residual, layer->experts, batch,
                      model->comm ? NULL : next_norm);
             if (model->comm) all_reduce_add_rmsnorm(model, &residual, next_norm);
         } else {
             ops->gemm_swiglu(device, model->gated, &residual, &layer->gate_up);
-            join(model, &residual, model->gated, &layer->down, next_norm);
+            row_parallel_linear(model, &residual, model->gated, &layer->down, next_norm);
         }
     }
     if (!model->is_last)
@@ -79,6 +80,6 @@ void model_logits(const Model *model, const Batch *batch, const int32_t *rows, i
     device->ops->pick_rmsnorm(device, &picked, &residual, rows, &model->final_norm);
     device->ops->gemm_logits(device, model->comm ? model->own_logits : logits, &picked, model->lm_head);
     if (!model->comm) return;
-    comm_gather(model->comm, &(Gather){logits, model->own_logits, count, model->config.vocabulary,
-                                       model->lm_head->outputs});
+    comm_all_gather(model->comm, &(AllGather){logits, model->own_logits, count, model->config.vocabulary,
+                                              model->lm_head->outputs});
 }

@@ -62,7 +62,7 @@ void list_attention(Model *model, Layer *layer, const char *prefix, int index) {
                          .biased = config->qkv_bias});
     list_linear(model, &layer->out, prefix,
                 (Recipe){.modules = {{"o_proj", width}}, .inputs = heads, .biased = config->out_bias});
-    layer->mix = attend;
+    layer->mixer = attend;
     layer->cache_rows = 2 * model->shard.kv_heads.count;
     layer->cache_row_size = config->head_size;
     layer->attention = (Attention){
@@ -72,7 +72,7 @@ void list_attention(Model *model, Layer *layer, const char *prefix, int index) {
         .window = config->windows[index],
         .scale = 1 / sqrtf((float)config->head_size),
         .rope_gain = config->rope.gain,
-        .unturned = config->head_size - config->rope.size,
+        .unrotated_size = config->head_size - config->rope.size,
         .gated = config->gated_attention,
     };
     if (config->head_norms) {

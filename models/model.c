@@ -70,8 +70,8 @@ void model_close(Model *model) {
 
 // NULL if a GPU has kernels for all of the model.
 static const char *find_lack(const Model *model) {
-    if (!gpu_takes_latent(model->config.latent.rank, model->config.head_size))
-        return "latents over 512, or over 576 with the part that RoPE turns";
+    if (!gpu_supports_mla(model->config.mla.kv_lora_rank, model->config.head_size))
+        return "MLA with kv_lora_rank over 512, or over 576 with qk_rope_head_dim";
     if (!experts_are_alike(model)) return "a layer whose experts differ in format";
     if (!gpu_takes_delta_net(&model->config.delta_net))
         return "delta nets with heads over 128, more than 4 taps or more than 8 value heads a key head";
@@ -102,13 +102,13 @@ void model_claim_activations(Model *model, Claim *claim, WorkLimits *limits) {
     limits->routing = model->config.experts.routing;
     limits->delta_net = model->config.delta_net;
     limits->delta_net.key_heads /= model->shard.rank_count;
-    limits->latent_rank = model->config.latent.rank;
-    limits->query_rank = model->config.latent.query_rank;
+    limits->kv_lora_rank = model->config.mla.kv_lora_rank;
+    limits->q_lora_rank = model->config.mla.q_lora_rank;
 
     model->device = claim->device;
     model->residual = claim_memory(claim, tokens * width, sizeof(float));
     model->normed = claim_memory(claim, tokens * width, sizeof(Bf16));
-    model->term = claim_memory(claim, tokens * width, sizeof(Bf16));
+    model->partial = claim_memory(claim, tokens * width, sizeof(Bf16));
     model->qkv = claim_memory(claim, tokens * qkv, sizeof(Bf16));
     model->attended = claim_memory(claim, tokens * attended, sizeof(Bf16));
     model->gated = claim_memory(claim, tokens * gated, sizeof(Bf16));

@@ -10,17 +10,17 @@
 typedef struct Model Model;
 typedef struct Layer Layer;
 
-// A layer mixes tokens, by attention or otherwise, and then passes each through an MLP.
+// A layer has a token mixer (attention, MLA or a delta net), and then an MLP or MoE.
 struct Layer {
     RmsNorm attention_norm, mlp_norm;
-    // From the normalised stream to model->attended, which `out` then reads. Only enqueues.
-    void (*mix)(const Model *model, const Layer *layer, const Residual *residual, const Batch *batch);
+    // From the normalised residual to model->attended, which `out` then reads. Only enqueues.
+    void (*mixer)(const Model *model, const Layer *layer, const Residual *residual, const Batch *batch);
     Linear qkv, out;
     Attention attention;
     int cache_rows, cache_row_size; // of a token, in attention.cache
     size_t state_bytes;             // of recurrent state, in each slot of `states`
     void *states;
-    void *own; // whatever else `mix` needs, in the model's arena
+    void *mixer_weights; // whatever else `mixer` needs, in the model's arena
     Linear gate_up, down;
     Experts *experts; // in place of those two, or NULL
 };
@@ -38,7 +38,7 @@ struct Model {
     const Linear *lm_head; // the embedding or untied_lm_head
     Linear untied_lm_head;
     int widest;        // as WorkLimits.width
-    int scratch_width; // listing a layer raises it to what its `mix` needs
+    int scratch_width; // listing a layer raises it to what its `mixer` needs
 
     Device *device;
     // Set by the model's owner.
@@ -48,7 +48,7 @@ struct Model {
     float *residual;
     Bf16 *normed, *qkv, *attended, *gated;
     Bf16 *scratch; // [tokens, scratch_width]
-    Bf16 *term;    // this rank's part of what is next added to the stream
+    Bf16 *partial; // this rank's partial sum, which the next all-reduce adds to the residual
     // With a row for each row of logits.
     Bf16 *picked;
     float *own_logits; // this rank's columns, where there is a communicator
@@ -71,7 +71,7 @@ void model_claim_cache(Model *model, Claim *claim, size_t tokens);
 size_t model_state_bytes(const Model *model);
 void model_claim_states(Model *model, Claim *claim, int slots);
 
-// Both only enqueue, so they can be recorded.
+// Both only enqueue, so they can be captured in a graph.
 void model_forward(const Model *model, const Batch *batch);
 // logits [count, vocabulary] for the given rows of the batch that ran last. Only on the last stage.
 void model_logits(const Model *model, const Batch *batch, const int32_t *rows, int count, float *logits);

@@ -2,7 +2,7 @@
 #include "base/numbers.h"
 #include "models/architecture.h"
 
-enum { MAX_TAPS = 16 };
+enum { MAX_CONV_WIDTH = 16 };
 
 static void read_qwen3_5(Settings *settings, ModelConfig *config) {
     config->qkv_bias = config->out_bias = setting_flag(settings, "attention_bias", false);
@@ -22,7 +22,7 @@ static void read_qwen3_5(Settings *settings, ModelConfig *config) {
     net->group = value_heads / net->key_heads;
     net->key_size = read_size(settings, "linear_key_head_dim", 128, MAX_HEAD_SIZE);
     net->value_size = read_size(settings, "linear_value_head_dim", 128, MAX_HEAD_SIZE);
-    net->taps = setting_integer(settings, "linear_conv_kernel_dim", 4, 1, MAX_TAPS);
+    net->conv_width = setting_integer(settings, "linear_conv_kernel_dim", 4, 1, MAX_CONV_WIDTH);
 }
 
 static void read_qwen3_5_moe(Settings *settings, ModelConfig *config) {
@@ -44,10 +44,11 @@ typedef struct {
     Linear ba;
 } DeltaLayer;
 
-static void mix(const Model *model, const Layer *layer, const Residual *residual, const Batch *batch) {
+static void run_delta_net(const Model *model, const Layer *layer, const Residual *residual,
+                          const Batch *batch) {
     Device *device = model->device;
-    const DeltaLayer *own = layer->own;
-    // The small product goes first, so that a GPU fetches the large one's weights meanwhile.
+    const DeltaLayer *own = layer->mixer_weights;
+    // The small GEMM goes first, so that a GPU fetches the large one's weights meanwhile.
     device->ops->gemm_normed(device, model->scratch, residual, &own->ba);
     device->ops->gemm_normed(device, model->qkv, residual, &layer->qkv);
     device->ops->delta_net(device, model->attended, model->qkv, model->scratch, layer->states, &own->net,
@@ -93,11 +94,11 @@ static void list_projections(Model *model, Layer *layer, DeltaLayer *own, const 
 }
 
 static void list_convolution(Model *model, DeltaNet *net, const char *prefix) {
-    Weight weight = {.address = &net->convolution, .dummy_spread = sqrtf(3 / (float)net->taps)};
+    Weight weight = {.address = &net->convolution, .dummy_spread = sqrtf(3 / (float)net->conv_width)};
     for (int part = 0; part < 3; part++) {
         Slice slice =
             vector_slice(str_format(&model->arena, "%sconv1d.weight", prefix), part_of_qkv(model, part));
-        slice.columns = slice.taken_columns.count = net->taps;
+        slice.columns = slice.taken_columns.count = net->conv_width;
         weight.slices[weight.slice_count++] = slice;
     }
     ARRAY_PUSH(&model->weights, weight);
@@ -110,17 +111,17 @@ static void list_head_vector(Model *model, const float **address, const char *pr
 }
 
 static void list_delta_net(Model *model, Layer *layer, const char *prefix) {
-    DeltaLayer *own = layer->own = ARENA_NEW(&model->arena, DeltaLayer, 1);
+    DeltaLayer *own = layer->mixer_weights = ARENA_NEW(&model->arena, DeltaLayer, 1);
     DeltaNet *net = &own->net;
     *net = model->config.delta_net;
     net->key_heads /= model->shard.rank_count;
     list_projections(model, layer, own, prefix);
     list_convolution(model, net, prefix);
-    list_head_vector(model, &net->log_rate, prefix, "A_log");
-    list_head_vector(model, &net->step_bias, prefix, "dt_bias");
+    list_head_vector(model, &net->a_log, prefix, "A_log");
+    list_head_vector(model, &net->dt_bias, prefix, "dt_bias");
     list_norm(model, &net->norm, prefix, "norm", net->value_size);
     net->norm.zero_centred = false; // unlike all its other norms
-    layer->mix = mix;
+    layer->mixer = run_delta_net;
     layer->state_bytes = net->key_heads * delta_head_bytes(net);
 }
 

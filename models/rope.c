@@ -9,7 +9,7 @@ typedef struct {
     int pairs;
     double theta, factor;
     double trained_length; // before scaling
-    double gain, latent_gain;
+    double gain, mla_mscale;
     double frequencies[MAX_HEAD_SIZE / 2];
 } Scaling;
 
@@ -52,8 +52,8 @@ static void scale_yarn(Scaling *scaling) {
     double growth = 0.1 * log(fmax(scaling->factor, 1));
     double above = setting_number(settings, "mscale", 0, 0, LARGEST);
     double below = setting_number(settings, "mscale_all_dim", 0, 0, LARGEST);
-    scaling->latent_gain = 1 + below * growth;
-    double gain = above > 0 && below > 0 ? (1 + above * growth) / scaling->latent_gain : 1 + growth;
+    scaling->mla_mscale = 1 + below * growth;
+    double gain = above > 0 && below > 0 ? (1 + above * growth) / scaling->mla_mscale : 1 + growth;
     scaling->gain = setting_number(settings, "attention_factor", gain, SMALLEST, LARGEST);
 }
 
@@ -103,7 +103,7 @@ void rope_read(Settings *config, int head_size, double usual_share, int max_posi
         .trained_length =
             setting_integer(config, "original_max_position_embeddings", max_positions, 1, INT32_MAX),
         .gain = 1,
-        .latent_gain = 1,
+        .mla_mscale = 1,
     };
     for (int pair = 0; pair < scaling.pairs; pair++) {
         scaling.frequencies[pair] = pow(scaling.theta, -(double)pair / scaling.pairs);
@@ -118,7 +118,7 @@ void rope_read(Settings *config, int head_size, double usual_share, int max_posi
     config->object = whole;
 
     rope->gain = (float)scaling.gain;
-    rope->latent_gain = (float)scaling.latent_gain;
+    rope->mla_mscale = (float)scaling.mla_mscale;
     for (int pair = 0; pair < scaling.pairs; pair++)
         rope->frequencies[pair] = (float)scaling.frequencies[pair];
 }

@@ -9,10 +9,10 @@ enum { MAX_POSITIONS = 1 << 24 };
 
 typedef struct {
     float frequencies[MAX_HEAD_SIZE / 2]; // radians a position
-    int size;                             // how many of a head's dimensions turn
+    int size;                             // how many of a head's dimensions are rotated
     float gain;                           // multiplies cosine and sine
-    float latent_gain; // from YaRN's mscale_all_dim; latent attention multiplies scores by its square
-    int max_length;    // the longest sequence that the model is meant for
+    float mla_mscale;                     // from YaRN's mscale_all_dim; MLA multiplies scores by its square
+    int max_length;                       // the longest sequence that the model is meant for
 } Rope;
 
 // Reads rope_theta and rope_scaling. `max_positions` is the model's max_position_embeddings.

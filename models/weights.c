@@ -1,8 +1,8 @@
 // Loading is bound by reading: all cores fill one staging buffer while the GPU copies those before it.
 #include "models/weights.h"
 
+#include "base/machine.h"
 #include "base/numbers.h"
-#include "kernels/cpu/machine.h"
 #include "kernels/startup.h"
 
 enum { ALIGNMENT = 256, STAGING_BYTES = 32 << 20, PIECE_BYTES = 512 << 10, MAX_READERS = 32 };

@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "base/log.h"
-#include "engine/site.h"
+#include "engine/deployment.h"
 #include "engine/worker/runner.h"
 #include "models/hub/hub.h"
 #include "server/openai/generation.h"
@@ -130,7 +130,7 @@ static bool plan_or_follow(const ServeOptions *options, Arena *arena, Error *err
     if (!engine.model_folder) return false;
     if (options->dry_run) return runner_dry_run(&engine, options->device_memory, error);
     return nodes_prepare(arena, &nodes, &engine, &serve_command, offsetof(ServeOptions, engine), error) &&
-           site_follow(&engine, &nodes, error);
+           deployment_follow(&engine, &nodes, error);
 }
 
 static int run(const ServeOptions *options, Arena *arena) {

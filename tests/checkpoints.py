@@ -105,7 +105,7 @@ def attention_shapes(config):
     yield from linear_shapes("self_attn.o_proj", width, queries, out_bias)
 
 
-def latent_attention_shapes(config):
+def mla_shapes(config):
     width, heads = config["hidden_size"], config["num_attention_heads"]
     plain, rotary, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
     query_rank, rank = config["q_lora_rank"], config["kv_lora_rank"]
@@ -145,7 +145,7 @@ def mlp_or_expert_shapes(config, layer):
 
 
 def layer_shapes(config, layer):
-    yield from (latent_attention_shapes if "kv_lora_rank" in config else attention_shapes)(config)
+    yield from (mla_shapes if "kv_lora_rank" in config else attention_shapes)(config)
     yield from mlp_or_expert_shapes(config, layer)
     for name in "input_layernorm", "post_attention_layernorm":
         yield f"{name}.weight", (config["hidden_size"],)

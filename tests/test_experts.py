@@ -1,4 +1,4 @@
-"""Models with experts or latent attention agree with transformers, however ranks split them."""
+"""Models with MoE or MLA agree with transformers, however ranks split them."""
 
 import functools
 import json

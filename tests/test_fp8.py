@@ -29,7 +29,7 @@ MODELS = {
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 192,
     },
-    "latent": {
+    "mla": {
         "architecture": "deepseek_v3",
         "num_key_value_heads": 4,
         "q_lora_rank": 136,
@@ -48,7 +48,7 @@ MODELS = {
 }
 # What one of eight ranks holds of a dense layer and of one with experts, but fewer of those.
 REAL_WIDTHS = {
-    "deepseek-r1": MODELS["latent"]
+    "deepseek-r1": MODELS["mla"]
     | {
         "hidden_size": 7168,
         "head_dim": 64,
@@ -221,13 +221,13 @@ def rounding_reference(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("block_size", [1, 16])
-@pytest.mark.parametrize("model", ["dense", "latent"])
+@pytest.mark.parametrize("model", ["dense", "mla"])
 def test_cache_on_a_gpu(tmp_path, rounding_reference, model, block_size):
     flags = ("--kv-cache-dtype", "fp8", "--block-size", block_size)
     check_on_gpu(make_checkpoint(tmp_path, **MODELS[model]), PROMPTS, NEW_TOKENS, *flags)
 
 
-@pytest.mark.parametrize("model", ["dense", "latent"])
+@pytest.mark.parametrize("model", ["dense", "mla"])
 def test_cache(tmp_path, rounding_reference, model):
     folder, flags = make_checkpoint(tmp_path, **MODELS[model]), ("--kv-cache-dtype", "fp8")
     answers = answers_of(folder, *flags)

@@ -51,7 +51,7 @@ MODELS = {
     "dense": AWKWARD | {"num_hidden_layers": 5},
     "tied": {"architecture": "qwen3", "head_dim": 32, "tie_word_embeddings": True, "num_hidden_layers": 3},
     "experts": EXPERT_MODELS["qwen3-moe"],
-    "latent": EXPERT_MODELS["deepseek-v3"],
+    "mla": EXPERT_MODELS["deepseek-v3"],
 }
 # Every kind of request, some of which begin alike.
 REQUESTS = [
@@ -96,7 +96,7 @@ def answers_of_one_rank(folder):
         ("dense", ["-dp", 3]),
         ("tied", ["-pp", 3]),
         ("experts", ["-pp", 2]),
-        ("latent", ["-pp", 3]),
+        ("mla", ["-pp", 3]),
         ("recurrent", ["-pp", 3, "--max-num-batched-tokens", 20]),
     ],
     ids=str,

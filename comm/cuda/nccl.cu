@@ -49,17 +49,17 @@ static void check(const Nccl *nccl, int status) {
     if (!succeeded(nccl, status, &error)) transport_die(EXIT_NCCL_FAILED, error.message);
 }
 
-static void nccl_add_norm(Transport *transport, Residual *residual, Bf16 *term, const RmsNorm *norm) {
+static void nccl_all_reduce(Transport *transport, Residual *residual, Bf16 *partial, const RmsNorm *norm) {
     NcclTransport *nccl = (NcclTransport *)transport;
     size_t count = (size_t)residual->rows * residual->hidden_size;
-    check(nccl, nccl->AllReduce(term, term, count, NCCL_BFLOAT16, NCCL_SUM, nccl->communicator,
+    check(nccl, nccl->AllReduce(partial, partial, count, NCCL_BFLOAT16, NCCL_SUM, nccl->communicator,
                                 cuda_of(nccl->device)->stream));
-    cuda_add_rmsnorm(nccl->device, residual, term, norm);
+    cuda_add_rmsnorm(nccl->device, residual, partial, norm);
 }
 
 constexpr int THREADS = 256;
 
-static __global__ void join_parts(Gather gather, const float *parts) {
+static __global__ void join_parts(AllGather gather, const float *parts) {
     pdl_launch_dependents();
     pdl_wait();
     int i = blockIdx.x * THREADS + threadIdx.x, row = i / gather.width, column = i % gather.width;
@@ -68,7 +68,7 @@ static __global__ void join_parts(Gather gather, const float *parts) {
                           column % gather.part_width];
 }
 
-static void nccl_gather(Transport *transport, const Gather *gather) {
+static void nccl_all_gather(Transport *transport, const AllGather *gather) {
     NcclTransport *nccl = (NcclTransport *)transport;
     CudaDevice *device = cuda_of(nccl->device);
     check(nccl, nccl->AllGather(gather->part, nccl->parts, (size_t)gather->rows * gather->part_width,
@@ -85,21 +85,22 @@ static bool load_library(Nccl *nccl, Error *error) {
            error_set(error, "cannot load NCCL: %s", dlerror());
 }
 
-static bool connect_ranks(Nccl *nccl, const Meeting *meeting, Error *error) {
+static bool connect_ranks(Nccl *nccl, const RankGroup *group, Error *error) {
     NcclId id = {};
-    if (meeting->rank == 0 && !succeeded(nccl, nccl->GetUniqueId(&id), error)) return false;
-    meeting_broadcast(meeting, &id, sizeof id);
-    return succeeded(nccl, nccl->CommInitRank(&nccl->communicator, meeting->rank_count, id, meeting->rank),
+    if (group->rank == 0 && !succeeded(nccl, nccl->GetUniqueId(&id), error)) return false;
+    rank_group_broadcast(group, &id, sizeof id);
+    return succeeded(nccl, nccl->CommInitRank(&nccl->communicator, group->rank_count, id, group->rank),
                      error);
 }
 
-Transport *nccl_open(const Link *link, Error *error) {
+Transport *nccl_open(const TransportSetup *setup, Error *error) {
     NcclTransport *nccl = NEW(NcclTransport, 1);
-    *(Transport *)nccl = {nccl_add_norm, nccl_gather, [](Transport *closed) { free(closed); }, link->device};
-    size_t parts_bytes = link->gather_bytes * link->meeting->rank_count;
+    *(Transport *)nccl = {nccl_all_reduce, nccl_all_gather, [](Transport *closed) { free(closed); },
+                          setup->device};
+    size_t parts_bytes = setup->gather_bytes * setup->group->rank_count;
     if (load_library(nccl, error) &&
-        reserve_bytes(cuda_of(link->device), (void **)&nccl->parts, parts_bytes, error) &&
-        connect_ranks(nccl, link->meeting, error)) {
+        reserve_bytes(cuda_of(setup->device), (void **)&nccl->parts, parts_bytes, error) &&
+        connect_ranks(nccl, setup->group, error)) {
         return nccl;
     }
     free(nccl);
@@ -118,7 +119,7 @@ static void nccl_receive(Handoff *handoff, float *values, size_t count) {
                            cuda_of(nccl->device)->stream));
 }
 
-Handoff *nccl_handoff_open(Device *device, const Meeting *stages, Error *error) {
+Handoff *nccl_handoff_open(Device *device, const RankGroup *stages, Error *error) {
     NcclHandoff *nccl = NEW(NcclHandoff, 1);
     *(Handoff *)nccl = {nccl_send, nccl_receive, "NCCL", device};
     nccl->stage = stages->rank;

@@ -47,13 +47,13 @@ static void ask_again(MachineFacts *facts, const MachineFacts *blank, double dea
 
 static void wait_for_drivers(MachineFacts *facts, double seconds) {
     MachineFacts blank = *facts;
-    double start = clock_seconds(), patience = MIN(seconds, FABRIC_SECONDS);
+    double start = clock_seconds(), timeout = MIN(seconds, FABRIC_SECONDS);
     ask_drivers(facts, start + seconds);
     if (fabric_may_come_up(facts))
-        log_info("CUDA is not ready: waiting up to %g s for the NVSwitch fabric", patience);
-    while (fabric_may_come_up(facts) && clock_seconds() < start + patience) {
+        log_info("CUDA is not ready: waiting up to %g s for the NVSwitch fabric", timeout);
+    while (fabric_may_come_up(facts) && clock_seconds() < start + timeout) {
         usleep(RETRY_PAUSE_MICROSECONDS);
-        ask_again(facts, &blank, start + patience + RETRY_SECONDS);
+        ask_again(facts, &blank, start + timeout + RETRY_SECONDS);
     }
     // NVML may have answered just before the fabric came up, and CUDA just after.
     if (facts->cuda_error == 0 && facts_fabric_is_down(facts))

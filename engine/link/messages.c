@@ -41,17 +41,17 @@ void assignment_decode(Str message, Arena *arena, Assignment *assignment) {
     assignment->options.devices = NULL; // the placement says it
 }
 
-// A worker's messages begin with a note, which is empty in the others.
+// A worker's messages begin with a BootstrapMessage, which is empty in the others.
 
-Str note_encode(Buffer *out, const Note *note) {
+Str bootstrap_encode(Buffer *out, const BootstrapMessage *part) {
     buffer_truncate(out, 0);
-    part_put(out, note, sizeof *note);
+    part_put(out, part, sizeof *part);
     return buffer_str(out);
 }
 
-bool note_decode(Str message, Note *note) {
+bool bootstrap_decode(Str message, BootstrapMessage *part) {
     if (part_take(&(Str){message.data, message.size}).size == 0) return false;
-    take_struct(&message, note, sizeof *note);
+    take_struct(&message, part, sizeof *part);
     return true;
 }
 

@@ -1,11 +1,11 @@
 // What the engine and a worker say to each other. An Assignment gets a Report for each stage of the start:
 // opening the device, each of the path's trials, and loading the model. Then each Plan, with the Masks
-// that may follow it, gets its Outcome. While it starts, a worker may also send a Note, and wait for the
-// reply. Both ends are the same program, so structs travel as they lie in memory.
+// that may follow it, gets its Outcome. While it starts, a worker may also send a BootstrapMessage, and wait
+// for the reply. Both ends are the same program, so structs travel as they lie in memory.
 #pragma once
 
 #include "base/str.h"
-#include "comm/meeting.h"
+#include "comm/rank_group.h"
 #include "engine/link/channel.h"
 #include "engine/link/options.h"
 #include "engine/link/plan.h"
@@ -16,7 +16,7 @@ enum { WORKER_SOCKET = 3 };
 typedef struct {
     EngineOptions options; // with no model_folder, the worker only runs the trials
     PathSettings path;
-    int width; // as in Link
+    int width; // as in TransportSetup
     size_t gather_bytes;
     int rank;       // in its engine
     int first_rank; // of that engine, among all
@@ -34,15 +34,15 @@ typedef struct {
 // Some of an engine's ranks.
 typedef struct {
     int first, stride, count;
-} Circle;
+} RankRange;
 
-// A rank's part of an exchange. Once all in the circle have sent theirs, each is sent all their bytes, in
+// A rank's part of an all-gather. Once all in the range have sent theirs, each is sent all their bytes, in
 // order.
 typedef struct {
-    Circle circle;
+    RankRange range;
     size_t size;
-    char bytes[MAX_NOTE_BYTES];
-} Note;
+    char bytes[MAX_BOOTSTRAP_BYTES];
+} BootstrapMessage;
 
 // Each `encode` overwrites `out` and returns its contents; each `decode` overwrites its result.
 
@@ -53,9 +53,9 @@ void assignment_decode(Str message, Arena *arena, Assignment *assignment);
 Str report_encode(Buffer *out, const Report *report);
 void report_decode(Str message, Report *report);
 
-Str note_encode(Buffer *out, const Note *note);
-// Takes any message of a worker, and is false unless that is a note.
-bool note_decode(Str message, Note *note);
+Str bootstrap_encode(Buffer *out, const BootstrapMessage *part);
+// Takes any message of a worker, and is false unless that is a BootstrapMessage.
+bool bootstrap_decode(Str message, BootstrapMessage *part);
 
 Str plan_encode(Buffer *out, const Plan *plan);
 void plan_decode(Str message, Plan *plan);

@@ -40,8 +40,8 @@ typedef struct {
     const char *address; // of the first
     int port;
     const char *key;
-    double seconds;    // that each waits for the others
-    const char *terms; // on which they must agree: a line for each, with a tab between name and value
+    double seconds;       // that each waits for the others
+    const char *settings; // on which they must agree: a line for each, with a tab between name and value
 } NodeOptions;
 
 // A count of 0 leaves the choice to the engine.

@@ -7,9 +7,9 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/machine.h"
 #include "base/numbers.h"
 #include "comm/transport.h"
-#include "kernels/cpu/machine.h"
 
 typedef ARRAY(char *) Environment;
 

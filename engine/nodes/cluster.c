@@ -93,7 +93,7 @@ static void *run_thread(void *argument) {
             ARRAY_PUSH(&interests, channel_interest(&cluster->wires[node].channel));
         ARRAY_PUSH(&interests, (struct pollfd){cluster->doorbell, POLLIN, 0});
         pthread_mutex_unlock(&cluster->lock);
-        poll(interests.items, interests.count, GLANCE_MILLISECONDS);
+        poll(interests.items, interests.count, POLL_MILLISECONDS);
         if (interests.items[interests.count - 1].revents) eventfd_read(cluster->doorbell, &(eventfd_t){0});
         pthread_mutex_lock(&cluster->lock);
 

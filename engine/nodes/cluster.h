@@ -2,7 +2,7 @@
 // messages a thread carries over that node's wire. Any thread may make these calls.
 #pragma once
 
-#include "comm/group.h"
+#include "comm/rank_map.h"
 #include "engine/link/messages.h"
 
 typedef struct Cluster Cluster;

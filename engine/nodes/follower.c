@@ -82,7 +82,7 @@ static void send_status(Follower *follower, const Worker *worker, FrameKind kind
 }
 
 static void look_for_frozen_workers(Follower *follower) {
-    if (clock_seconds() < follower->looked_at + GLANCE_MILLISECONDS / 1000.0) return;
+    if (clock_seconds() < follower->looked_at + POLL_MILLISECONDS / 1000.0) return;
     follower->looked_at = clock_seconds();
     for (Worker *worker = follower->workers.items; worker < follower->workers.items + follower->workers.count;
          worker++) {
@@ -107,7 +107,7 @@ static void take_turn(Follower *follower) {
     struct pollfd *interests = NEW(struct pollfd, count + 1);
     for (size_t i = 0; i < count; i++) interests[i] = channel_interest(&follower->workers.items[i].channel);
     interests[count] = channel_interest(&follower->wire.channel);
-    poll(interests, count + 1, GLANCE_MILLISECONDS);
+    poll(interests, count + 1, POLL_MILLISECONDS);
     double exit_deadline = clock_seconds() + EXIT_SECONDS; // one for all, since the wire is silent meanwhile
     for (size_t i = 0; i < count; i++) {
         if (interests[i].revents) channel_pump(&follower->workers.items[i].channel);

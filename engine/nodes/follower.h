@@ -1,7 +1,7 @@
 // The life of every node but the first: it runs the workers that it is told to, and carries their messages.
 #pragma once
 
-#include "comm/group.h"
+#include "comm/rank_map.h"
 #include "engine/link/options.h"
 
 // Returns once the first node has stopped or is lost, or after SIGINT or SIGTERM. No worker is then left. The

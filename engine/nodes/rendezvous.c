@@ -3,7 +3,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/numbers.h"
-#include "engine/nodes/door.h"
+#include "engine/nodes/handshake.h"
 
 // A node says who it is as soon as it is admitted.
 enum { HELLO_SECONDS = 5, LONGEST_VALUE = 120 };
@@ -16,15 +16,15 @@ static Str cut_at(Str *rest, char separator) {
     return head;
 }
 
-// The build comes first among the terms, and with it all the others' names are the same.
-static bool check_terms(Str ours, Str theirs, Str name, Error *error) {
+// The build comes first among the settings, and with it all the others' names are the same.
+static bool check_settings(Str ours, Str theirs, Str name, Error *error) {
     while (ours.size) {
         Str own = cut_at(&ours, '\n'), other = cut_at(&theirs, '\n');
         if (str_equal(own, other)) continue;
-        Str term = cut_at(&own, '\t');
+        Str setting = cut_at(&own, '\t');
         cut_at(&other, '\t');
         return error_set(error, "the nodes differ in %.*s: node 0 has %.*s, but %.*s has %.*s",
-                         STR_ARGS(term), (int)MIN(own.size, LONGEST_VALUE), own.data, STR_ARGS(name),
+                         STR_ARGS(setting), (int)MIN(own.size, LONGEST_VALUE), own.data, STR_ARGS(name),
                          (int)MIN(other.size, LONGEST_VALUE), other.data);
     }
     return true;
@@ -38,9 +38,9 @@ typedef struct {
 } Gathering;
 
 static bool take_hello(Gathering *gathering, Wire *wire, Str hello, Error *error) {
-    Str name = part_take(&hello), terms = part_take(&hello);
-    if (!check_terms(str_from(gathering->options->terms), terms, name, error)) return false;
-    int rank; // below the count of nodes, which is a term
+    Str name = part_take(&hello), settings = part_take(&hello);
+    if (!check_settings(str_from(gathering->options->settings), settings, name, error)) return false;
+    int rank; // below the count of nodes, on which they have agreed
     memcpy(&rank, part_take(&hello).data, sizeof rank);
     NodeFacts *node = &gathering->nodes[rank];
     if (*node->name)
@@ -80,32 +80,32 @@ static bool check_those_present(Gathering *gathering, Error *error) {
     return true;
 }
 
-static bool name_the_missing(const Gathering *gathering, const Door *door, Error *error) {
+static bool name_the_missing(const Gathering *gathering, const Listener *listener, Error *error) {
     Buffer missing = {0};
     for (int rank = 1; rank < gathering->options->count; rank++) {
         if (!*gathering->nodes[rank].name)
             buffer_printf(&missing, "%snode %d", missing.size ? ", " : "", rank);
     }
     error_set(error, "missing after %g s at %s (see --dist-timeout): %s", gathering->options->seconds,
-              door_address(door), missing.data);
+              listener_address(listener), missing.data);
     buffer_free(&missing);
     return false;
 }
 
 bool rendezvous_host(const NodeOptions *options, NodeFacts *nodes, Wire *wires, Error *error) {
-    Door *door = door_open(options, error);
-    if (!door) return false;
-    log_info("waiting up to %g s for the other nodes at %s", options->seconds, door_address(door));
+    Listener *listener = listener_open(options, error);
+    if (!listener) return false;
+    log_info("waiting up to %g s for the other nodes at %s", options->seconds, listener_address(listener));
     Gathering gathering = {options, nodes, wires, .present = 1};
     double deadline = clock_seconds() + options->seconds;
     bool ok = true;
     while (ok && gathering.present < options->count) {
-        int socket = door_admit(door, GLANCE_MILLISECONDS / 1000.0);
+        int socket = listener_accept(listener, POLL_MILLISECONDS / 1000.0);
         ok = socket >= 0 ? welcome(&gathering, socket, error)
-                         : clock_seconds() < deadline || name_the_missing(&gathering, door, error);
+                         : clock_seconds() < deadline || name_the_missing(&gathering, listener, error);
         ok = ok && check_those_present(&gathering, error);
     }
-    door_close(door);
+    listener_close(listener);
     for (int rank = 1; !ok && rank < options->count; rank++) {
         if (*nodes[rank].name) wire_close(&wires[rank], error->message);
     }
@@ -115,13 +115,13 @@ bool rendezvous_host(const NodeOptions *options, NodeFacts *nodes, Wire *wires, 
 bool rendezvous_join(const NodeOptions *options, NodeFacts *own, Wire *wire, Error *error) {
     log_info("waiting up to %g s for node 0 at %s port %d", options->seconds, options->address,
              options->port);
-    int socket = door_enter(options, error);
+    int socket = connect_to_first_node(options, error);
     if (socket < 0) return false;
     *wire = wire_open(socket);
     socket_interface(socket, own->interface);
     Buffer hello = {0};
     part_put(&hello, own->name, strlen(own->name));
-    part_put(&hello, options->terms, strlen(options->terms));
+    part_put(&hello, options->settings, strlen(options->settings));
     part_put(&hello, &options->rank, sizeof options->rank);
     part_put(&hello, own, sizeof *own);
     wire_send(wire, (Frame){FRAME_HELLO, .body = buffer_str(&hello)});

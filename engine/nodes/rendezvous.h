@@ -1,7 +1,7 @@
 // The nodes come together, and check that they are alike. Afterwards no port is open.
 #pragma once
 
-#include "comm/group.h"
+#include "comm/rank_map.h"
 #include "engine/link/options.h"
 #include "engine/nodes/wire.h"
 

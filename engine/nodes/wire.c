@@ -6,7 +6,7 @@
 
 #include "base/clock.h"
 
-enum { BEAT_SECONDS = 1, SILENCE_SECONDS = 15, GOODBYE_SECONDS = 1 };
+enum { HEARTBEAT_SECONDS = 1, SILENCE_SECONDS = 15, GOODBYE_SECONDS = 1 };
 
 Wire wire_open(int socket) {
     setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
@@ -34,7 +34,8 @@ void wire_send(Wire *wire, Frame frame) {
 
 void wire_pump(Wire *wire) {
     channel_pump(&wire->channel);
-    if (clock_seconds() > wire->sent_at + BEAT_SECONDS) wire_send(wire, (Frame){.kind = FRAME_BEAT});
+    if (clock_seconds() > wire->sent_at + HEARTBEAT_SECONDS)
+        wire_send(wire, (Frame){.kind = FRAME_HEARTBEAT});
 }
 
 bool wire_take(Wire *wire, Frame *frame) {
@@ -45,7 +46,7 @@ bool wire_take(Wire *wire, Frame *frame) {
         memcpy(head, message.data, sizeof head);
         *frame = (Frame){head[0], head[1], str_after(message, sizeof head)};
         wire->heard_at = clock_seconds();
-        if (frame->kind != FRAME_BEAT) return true;
+        if (frame->kind != FRAME_HEARTBEAT) return true;
     }
     return false;
 }

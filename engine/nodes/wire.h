@@ -1,5 +1,5 @@
 // The connection between the first node and another, once both have shown the key. It carries the messages of
-// all that node's workers, and a beat by which each end knows that the other lives.
+// all that node's workers, and a heartbeat by which each end knows that the other lives.
 #pragma once
 
 #include <stdint.h>
@@ -7,11 +7,11 @@
 #include "engine/link/channel.h"
 
 // The longest that a wire's owner sleeps between pumps.
-enum { GLANCE_MILLISECONDS = 250 };
+enum { POLL_MILLISECONDS = 250 };
 
 typedef enum {
-    FRAME_BEAT,
-    FRAME_HELLO,    // to the first node: the sender's name, terms, rank and NodeFacts
+    FRAME_HEARTBEAT,
+    FRAME_HELLO,    // to the first node: the sender's name, settings, rank and NodeFacts
     FRAME_MESSAGE,  // to or from a worker. The first is its Assignment, which starts it
     FRAME_KILL,     // the worker, and forget it
     FRAME_EXIT,     // of the worker, with its wait status
@@ -38,9 +38,9 @@ Wire wire_open(int socket);
 void wire_close(Wire *wire, const char *cause);
 
 void wire_send(Wire *wire, Frame frame);
-// Sends and receives what it can. It also sends the beat.
+// Sends and receives what it can. It also sends the heartbeat.
 void wire_pump(Wire *wire);
-// The next frame that is no beat, if one has come. Its body is valid until the wire is pumped.
+// The next frame that is no heartbeat, if one has come. Its body is valid until the wire is pumped.
 bool wire_take(Wire *wire, Frame *frame);
 // NULL while the other end lives; else what is known of its death.
 const char *wire_failure(const Wire *wire);

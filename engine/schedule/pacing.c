@@ -25,7 +25,7 @@ int pace_spare_blocks(const EngineLimits *limits, const SequenceQueue *running, 
 }
 
 int pace_chunk(int budget, int position) {
-    // So deep in a prompt, a token's attention takes about as long as its products.
+    // So deep in a prompt, a token's attention takes about as long as its GEMMs.
     enum { DOUBLING_POSITION = 16384, LEAST_DEEP_CHUNK = 512 };
     int64_t fair = (int64_t)budget * DOUBLING_POSITION / (DOUBLING_POSITION + position);
     return MIN(budget, MAX((int)fair, LEAST_DEEP_CHUNK));

@@ -36,7 +36,7 @@ void budget_choose_batch(const Budget *budget, const EngineOptions *options, Eng
     limits->stages = options->layout.stages;
     limits->block_size = chosen_or(options->block_size, 16);
     limits->max_num_seqs = chosen_or(options->max_num_seqs, large ? 1024 : 256);
-    // A CPU gains nothing from longer chunks, and running streams wait for each one.
+    // A CPU gains nothing from longer chunks, and running requests wait for each one.
     limits->max_num_batched_tokens =
         chosen_or(options->max_num_batched_tokens, budget->is_gpu ? gpu_tokens : 256);
     int64_t all_biases = (int64_t)limits->max_num_seqs * limits->vocabulary;

@@ -42,7 +42,8 @@ static void draw_group(Runner *runner, const Step *step, int first) {
                                 step->draws + first, &batch);
 }
 
-// The part of a step that can be recorded: up to the first group's logits or draws. Most need nothing more.
+// The part of a step that a graph can capture: up to the first group's logits or draws. Most need nothing
+// more.
 static void start_step(Runner *runner, const Step *step, bool with_draws) {
     Batch batch = batch_of(runner, step);
     model_forward(runner->model, &batch);
@@ -58,7 +59,7 @@ static bool any_scored(const int32_t *top_counts, int count) {
     return false;
 }
 
-static void finish_draws(Runner *runner, const Step *step, const Flight *flight) {
+static void finish_draws(Runner *runner, const Step *step, const InFlight *flight) {
     Device *device = runner->device;
     const Results *results = &runner->results;
     for (int first = 0; first < flight->draw_count; first += LOGIT_ROWS) {
@@ -80,7 +81,7 @@ static void finish_draws(Runner *runner, const Step *step, const Flight *flight)
     }
 }
 
-static void score_prompts(Runner *runner, const Step *step, const Flight *flight) {
+static void score_prompts(Runner *runner, const Step *step, const InFlight *flight) {
     Device *device = runner->device;
     Batch batch = batch_of(runner, step);
     for (int first = 0; first < flight->scored_count; first += LOGIT_ROWS) {
@@ -94,7 +95,7 @@ static void score_prompts(Runner *runner, const Step *step, const Flight *flight
 }
 
 // Returns the step as the device sees it.
-static Step upload(Runner *runner, Flight *flight, const Plan *plan, StepSize size) {
+static Step upload(Runner *runner, InFlight *flight, const Plan *plan, StepSize size) {
     const StepSize *largest = &runner->largest;
     INVARIANT(size.spans > 0 && size.spans <= largest->spans && size.tokens <= largest->tokens &&
               size.scored <= size.tokens && size.blocks <= largest->blocks);
@@ -109,13 +110,13 @@ static void upload_through(Device *device, void *to, void *staging, const void *
     if (bytes) device->ops->copy(device, to, memcpy(staging, from, bytes), bytes);
 }
 
-static void upload_biases(Runner *runner, const Flight *flight, const Plan *plan) {
+static void upload_biases(Runner *runner, const InFlight *flight, const Plan *plan) {
     INVARIANT(plan->first_bias + plan->biases.count <= (size_t)runner->bias_room);
     upload_through(runner->device, runner->biases + plan->first_bias, flight->new_biases, plan->biases.items,
                    plan->biases.count * sizeof(TokenBias));
 }
 
-static void upload_masks(Runner *runner, const Flight *flight, const Masks *masks) {
+static void upload_masks(Runner *runner, const InFlight *flight, const Masks *masks) {
     size_t words = mask_words(runner->model->config.vocabulary), rows = masks->words.count / words;
     INVARIANT(rows <= (size_t)flight->draw_count && masks->first_row + rows <= (size_t)runner->mask_rows);
     upload_through(runner->device, runner->masks + masks->first_row * words, flight->new_masks,
@@ -126,32 +127,32 @@ static StepSize padded_size(int size, size_t blocks) {
     return (StepSize){.tokens = size, .spans = size, .draws = size, .decodes = size, .blocks = blocks};
 }
 
-static Graph *record_start(Runner *runner, const Step *step, bool with_draws) {
+static Graph *capture_start(Runner *runner, const Step *step, bool with_draws) {
     runner->device->ops->begin_capture(runner->device);
     start_step(runner, step, with_draws);
     return runner->device->ops->end_capture(runner->device);
 }
 
-void runner_record(Runner *runner, int size) {
+void runner_capture(Runner *runner, int size) {
     Step step = upload(runner, &runner->flights[0], &(Plan){0}, padded_size(size, 0));
-    // What a back end does on first meeting a shape, such as loading a kernel, cannot be recorded.
+    // What a back end does when it first sees a shape, such as loading a kernel, cannot be captured.
     start_step(runner, &step, true);
     wait_for_device(runner->device);
-    Replay replay = {.size = size};
-    replay.with_draws = record_start(runner, &step, true);
-    replay.up_to_logits = runner->model->is_last ? record_start(runner, &step, false) : NULL;
-    ARRAY_PUSH(&runner->replays, replay);
+    DecodeGraph graph = {.size = size};
+    graph.with_draws = capture_start(runner, &step, true);
+    graph.up_to_logits = runner->model->is_last ? capture_start(runner, &step, false) : NULL;
+    ARRAY_PUSH(&runner->graphs, graph);
 }
 
-static const Replay *find_replay(const Runner *runner, StepSize size) {
+static const DecodeGraph *find_graph(const Runner *runner, StepSize size) {
     if (size.decodes < size.spans || size.draws < size.spans || size.scored) return NULL;
-    for (size_t i = 0; i < runner->replays.count; i++) {
-        if (runner->replays.items[i].size >= size.spans) return &runner->replays.items[i];
+    for (size_t i = 0; i < runner->graphs.count; i++) {
+        if (runner->graphs.items[i].size >= size.spans) return &runner->graphs.items[i];
     }
     return NULL;
 }
 
-static void finish_step(Runner *runner, const Step *step, const Flight *flight) {
+static void finish_step(Runner *runner, const Step *step, const InFlight *flight) {
     finish_draws(runner, step, flight);
     score_prompts(runner, step, flight);
     runner->device->ops->record_event(runner->device, (int)(runner->submitted++ % STEPS_A_RANK));
@@ -160,21 +161,21 @@ static void finish_step(Runner *runner, const Step *step, const Flight *flight) 
 void runner_submit(Runner *runner, const Plan *plan) {
     INVARIANT(runner->submitted - runner->collected < STEPS_A_RANK && !runner->awaits_masks);
     Device *device = runner->device;
-    Flight *flight = &runner->flights[runner->submitted % STEPS_A_RANK];
+    InFlight *flight = &runner->flights[runner->submitted % STEPS_A_RANK];
     StepSize size = step_size(plan);
     bool draws = runner->model->is_last;
     flight->draw_count = draws ? size.draws : 0;
     flight->scored_count = draws ? size.scored : 0;
     runner->awaits_masks = draws && plan->masks_follow;
 
-    const Replay *replay = find_replay(runner, size);
+    const DecodeGraph *graph = find_graph(runner, size);
     if (draws) {
         upload_biases(runner, flight, plan);
         upload_masks(runner, flight, &plan->masks);
     }
-    Step step = upload(runner, flight, plan, replay ? padded_size(replay->size, size.blocks) : size);
-    if (replay) {
-        device->ops->launch_graph(device, runner->awaits_masks ? replay->up_to_logits : replay->with_draws);
+    Step step = upload(runner, flight, plan, graph ? padded_size(graph->size, size.blocks) : size);
+    if (graph) {
+        device->ops->launch_graph(device, runner->awaits_masks ? graph->up_to_logits : graph->with_draws);
     } else {
         start_step(runner, &step, !runner->awaits_masks);
     }
@@ -183,7 +184,7 @@ void runner_submit(Runner *runner, const Plan *plan) {
 
 void runner_submit_masks(Runner *runner, const Masks *masks) {
     if (!runner->model->is_last) return;
-    Flight *flight = &runner->flights[runner->submitted % STEPS_A_RANK];
+    InFlight *flight = &runner->flights[runner->submitted % STEPS_A_RANK];
     INVARIANT(runner->awaits_masks && flight->draw_count > 0);
     runner->awaits_masks = false;
     Step step = step_lay_out(runner->buffer, flight->step.size);
@@ -209,7 +210,7 @@ bool runner_collect(Runner *runner, Outcome *outcome) {
         return false;
     runner_check_peers(runner);
     runner->collected++;
-    const Flight *flight = &runner->flights[number];
+    const InFlight *flight = &runner->flights[number];
     outcome->drawn.count = outcome->drawn_scores.count = outcome->prompt_scores.count = 0;
     for (int i = 0; i < flight->draw_count; i++) {
         ARRAY_PUSH(&outcome->drawn, flight->results.drawn[i]);

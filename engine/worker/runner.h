@@ -11,9 +11,9 @@ enum { LOGIT_ROWS = 256 };
 
 typedef struct Runner Runner;
 
-// A rank's ties to the others.
+// How a rank reaches the others.
 typedef struct {
-    Meeting meeting;         // of all its engine's ranks
+    RankGroup group;         // of all its engine's ranks
     Comm *comm;              // as in Model
     Handoff *handoff;        // likewise
     int ranks_on_device;     // of its engine, that divide its memory; itself included

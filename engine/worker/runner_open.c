@@ -1,12 +1,12 @@
-// Starting a runner: check the model, share out the memory, warm up, record, and load the weights.
+// Starting a runner: check the model, share out the memory, warm up, capture graphs, and load the weights.
 // Whatever can be refused is refused before the weights are read.
 #include "base/log.h"
+#include "base/machine.h"
 #include "base/numbers.h"
 #include "engine/link/messages.h"
 #include "engine/worker/budget.h"
 #include "engine/worker/runner_state.h"
-#include "kernels/cpu/machine.h"
-#include "kernels/paper/paper.h"
+#include "kernels/dry_run/device.h"
 #include "models/architecture.h"
 #include "models/preload.h"
 
@@ -33,10 +33,10 @@ static void claim_biases_and_masks(Runner *runner, Claim *claim, const EngineLim
 // This rank's share of its device, or the least share that any rank has. No rank allocates meanwhile.
 static void measure_memory(const Runner *runner, size_t *available, size_t *total) {
     const Peers *peers = &runner->peers;
-    meeting_barrier(&peers->meeting);
+    rank_group_barrier(&peers->group);
     runner->device->ops->memory(runner->device, available, total);
-    *available = meeting_least(&peers->meeting, *available / peers->ranks_on_device);
-    *total = meeting_least(&peers->meeting, *total / peers->all_ranks_on_device);
+    *available = rank_group_min(&peers->group, *available / peers->ranks_on_device);
+    *total = rank_group_min(&peers->group, *total / peers->all_ranks_on_device);
 }
 
 // Takes the memory whose size follows from the largest step, and notes it in the budget.
@@ -62,7 +62,7 @@ static bool claim_workspace(Runner *runner, const EngineLimits *limits, Budget *
     if (!device->ops->reserve(device, &work, error)) return false;
     measure_memory(runner, &after, &total);
     budget->workspace =
-        meeting_most(&runner->peers.meeting, claim.bytes + (before > after ? before - after : 0));
+        rank_group_max(&runner->peers.group, claim.bytes + (before > after ? before - after : 0));
     return true;
 }
 
@@ -112,11 +112,11 @@ static void count_shard(Budget *budget, const Model *model) {
 static bool make_budget(Runner *runner, const EngineOptions *options, Budget *budget, EngineLimits *limits,
                         Error *error) {
     const Device *device = runner->device;
-    const Meeting *meeting = &runner->peers.meeting;
+    const RankGroup *group = &runner->peers.group;
     count_shard(budget, runner->model);
-    budget->weights = meeting_most(meeting, budget->weights);
-    budget->cache_a_token = meeting_most(meeting, budget->cache_a_token);
-    budget->state_bytes = meeting_most(meeting, budget->state_bytes);
+    budget->weights = rank_group_max(group, budget->weights);
+    budget->cache_a_token = rank_group_max(group, budget->cache_a_token);
+    budget->state_bytes = rank_group_max(group, budget->state_bytes);
     budget->device_name = device->name;
     budget->is_gpu = device->is_gpu;
     budget->ranks_on_device = runner->peers.all_ranks_on_device;
@@ -133,10 +133,10 @@ static bool make_budget(Runner *runner, const EngineOptions *options, Budget *bu
 
 // Counts each stage's first rank, which holds the most, and stands for the last of them with no peers to wait
 // for. The caller closes its model, if any.
-static Runner runner_on_paper(PaperDevice *paper, const EngineOptions *options, Budget *budget,
-                              Error *error) {
-    int sharing = paper->device.is_gpu ? 1 : ranks_in_all(options->layout);
-    Runner runner = {&paper->device, .peers = {{.rank_count = 1}, .ranks_on_device = sharing, sharing}};
+static Runner runner_for_dry_run(DryRunDevice *dry, const EngineOptions *options, Budget *budget,
+                                 Error *error) {
+    int sharing = dry->device.is_gpu ? 1 : ranks_in_all(options->layout);
+    Runner runner = {&dry->device, .peers = {{.rank_count = 1}, .ranks_on_device = sharing, sharing}};
     *budget = (Budget){0};
     for (int rank = 0; rank < ranks_of_engine(options->layout); rank += options->layout.tensor_size) {
         model_close(runner.model);
@@ -152,11 +152,11 @@ static bool suggest_ranks(const Budget *refused, EngineOptions options, Error *e
     if (!refused->is_gpu || options.promised.block_count) return false;
     int *size = &options.layout.tensor_size;
     for (int given = *size; ranks_of_engine(options.layout) <= MAX_GPUS; ++*size) {
-        PaperDevice paper = paper_device(refused->device_name, true, refused->available, refused->total);
+        DryRunDevice dry = dry_run_device(refused->device_name, true, refused->available, refused->total);
         Error ignored;
         Budget budget;
         EngineLimits limits;
-        Runner runner = runner_on_paper(&paper, &options, &budget, &ignored);
+        Runner runner = runner_for_dry_run(&dry, &options, &budget, &ignored);
         bool fits = runner.model && make_budget(&runner, &options, &budget, &limits, &ignored);
         model_close(runner.model);
         if (fits && *size == given) return false; // so the trouble is not one of room
@@ -169,7 +169,7 @@ static bool suggest_ranks(const Budget *refused, EngineOptions options, Error *e
 static bool settle_budget(Runner *runner, const EngineOptions *options, Budget *budget, EngineLimits *limits,
                           Error *error) {
     if (!make_budget(runner, options, budget, limits, error)) return suggest_ranks(budget, *options, error);
-    if (runner->peers.meeting.rank == 0) budget_log(budget, options, limits);
+    if (runner->peers.group.rank == 0) budget_log(budget, options, limits);
     return true;
 }
 
@@ -177,9 +177,9 @@ bool runner_dry_run(const EngineOptions *options, size_t memory, Error *error) {
     bool is_gpu = options->device.kind != DEVICE_CPU;
     size_t total = memory, available = memory - (is_gpu ? MIN(memory, CUDA_CONTEXT_BYTES) : 0);
     if (!memory) machine_memory(&available, &total);
-    PaperDevice paper = paper_device(is_gpu ? "the GPU" : "the CPU", is_gpu, available, total);
+    DryRunDevice dry = dry_run_device(is_gpu ? "the GPU" : "the CPU", is_gpu, available, total);
     Budget budget;
-    Runner runner = runner_on_paper(&paper, options, &budget, error);
+    Runner runner = runner_for_dry_run(&dry, options, &budget, error);
     Error lack;
     if (is_gpu && runner.model && !model_check_device(runner.model, runner.device, &lack))
         log_warning("%s", lack.message);
@@ -226,27 +226,27 @@ static void warm_up(Runner *runner, const EngineLimits *limits) {
 }
 
 // 1, 2, 4, 8, 16, 24, 32, 40, and on with four sizes to each doubling.
-static int next_recorded_size(int size) {
+static int next_captured_size(int size) {
     int step = MIN(size, 8);
     while (step * 8 <= size) step *= 2;
     return size + step;
 }
 
-static void record_decoding(Runner *runner) {
+static void capture_decoding(Runner *runner) {
     int largest = runner->largest.spans;
-    for (int size = 1; size < largest; size = next_recorded_size(size)) runner_record(runner, size);
-    runner_record(runner, largest);
+    for (int size = 1; size < largest; size = next_captured_size(size)) runner_capture(runner, size);
+    runner_capture(runner, largest);
 }
 
 // The weights are still zeros.
 static void prepare_steps(Runner *runner, const EngineOptions *options, const EngineLimits *limits) {
-    meeting_barrier(&runner->peers.meeting); // so that no kernel spins while a peer takes its memory
+    rank_group_barrier(&runner->peers.group); // so that no kernel spins while a peer takes its memory
     double start = clock_seconds();
     if (runner->device->is_gpu) warm_up(runner, limits);
-    if (runner->device->ops->launch_graph && !options->enforce_eager) record_decoding(runner);
+    if (runner->device->ops->launch_graph && !options->enforce_eager) capture_decoding(runner);
     runner_check_peers(runner);
-    if (runner->peers.meeting.rank == 0 && runner->replays.count)
-        log_info("recorded %zu sizes of decoding step in %.2f s", runner->replays.count,
+    if (runner->peers.group.rank == 0 && runner->graphs.count)
+        log_info("captured decode graphs for %zu batch sizes in %.2f s", runner->graphs.count,
                  clock_seconds() - start);
 }
 
@@ -275,7 +275,7 @@ Runner *runner_open(Device *device, const Peers *peers, const EngineOptions *opt
     Runner *runner = NEW(Runner, 1);
     runner->device = device;
     runner->peers = *peers;
-    Model *model = runner->model = open_model(options, peers->meeting.rank, error);
+    Model *model = runner->model = open_model(options, peers->group.rank, error);
     if (model) model->comm = peers->comm, model->handoff = peers->handoff;
     Checkpoint checkpoint = {0};
     bool started =
@@ -285,8 +285,8 @@ Runner *runner_open(Device *device, const Peers *peers, const EngineOptions *opt
         runner_close(runner);
         return NULL;
     }
-    meeting_barrier(&peers->meeting);
-    if (peers->meeting.rank == 0) {
+    rank_group_barrier(&peers->group);
+    if (peers->group.rank == 0) {
         log_info("loaded %s%s in %.2f s", model->config.architecture->name,
                  options->dummy_weights ? " with random weights" : "", clock_seconds() - began);
     }
@@ -297,6 +297,6 @@ void runner_close(Runner *runner) {
     if (!runner) return;
     runner->device->ops->close(runner->device);
     model_close(runner->model);
-    free(runner->replays.items);
+    free(runner->graphs.items);
     free(runner);
 }

@@ -5,14 +5,14 @@
 #include "engine/worker/step.h"
 #include "models/model.h"
 
-// What steps give back: on the device, and in each flight's staging memory.
+// What steps give back: on the device, and in the staging memory of each step in flight.
 typedef struct {
     int32_t *drawn;
     Score *drawn_scores; // one for each draw, whether it is scored or not
     Score *prompt_scores;
 } Results;
 
-// A step that was submitted and not yet collected. Its index is the number of its mark.
+// A step that was submitted and not yet collected. Its index is the number of its event.
 typedef struct {
     void *buffer; // staging memory, which `step` points into
     Step step;
@@ -20,13 +20,13 @@ typedef struct {
     Results results;
     TokenBias *new_biases; // staging memory, on the way to the device's tables
     uint32_t *new_masks;
-} Flight;
+} InFlight;
 
-// Replays a step of up to `size` sequences, each of which computes one token and draws one.
+// The CUDA graphs for a step of up to `size` sequences, each of which computes one token and draws one.
 typedef struct {
     int size;
     Graph *with_draws, *up_to_logits;
-} Replay;
+} DecodeGraph;
 
 struct Runner {
     Device *device;
@@ -44,13 +44,13 @@ struct Runner {
     uint32_t *masks;   // [mask_rows, mask_words]
     Results results;
 
-    ARRAY(Replay) replays; // by ascending size
-    Flight flights[STEPS_A_RANK];
+    ARRAY(DecodeGraph) graphs; // by ascending size
+    InFlight flights[STEPS_A_RANK];
     uint64_t submitted, collected; // a step counts as submitted once it has its masks
     bool awaits_masks;
 };
 
-// Adds a replay that is larger than those before it. No step may be in flight.
-void runner_record(Runner *runner, int size);
+// Captures a graph that is larger than those before it. No step may be in flight.
+void runner_capture(Runner *runner, int size);
 // Ends the process if finished work gave up on a peer, since its results are then worthless.
 void runner_check_peers(const Runner *runner);

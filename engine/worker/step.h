@@ -12,7 +12,7 @@ typedef struct {
     bool has_states;
 } StepSize;
 
-// Pointers into a buffer. They do not depend on size.blocks, so a recording serves any lengths.
+// Pointers into a buffer. They do not depend on size.blocks, so a graph serves any lengths.
 typedef struct {
     StepSize size;
     size_t bytes;

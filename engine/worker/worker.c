@@ -7,12 +7,12 @@
 #include <unistd.h>
 
 #include "base/log.h"
+#include "base/machine.h"
 #include "comm/faults.h"
-#include "engine/worker/ties.h"
+#include "engine/worker/rank_groups.h"
 #include "engine/worker/worker.h"
-#include "kernels/cpu/machine.h"
 
-static void run_steps(Runner *runner, Channel *channel, CommPath path, const Meeting *meeting) {
+static void run_steps(Runner *runner, Channel *channel, CommPath path, const RankGroup *group) {
     Plan plan = {0};
     Outcome outcome = {0};
     Buffer message = {0};
@@ -29,7 +29,7 @@ static void run_steps(Runner *runner, Channel *channel, CommPath path, const Mee
             plan.masks_follow = false;
         } else if (channel_has_message(channel) && in_flight < STEPS_A_RANK) {
             plan_decode(channel_take(channel), &plan);
-            faults_before_step(path, meeting, plan.tokens.items, plan.tokens.count);
+            faults_before_step(path, group, plan.tokens.items, plan.tokens.count);
             runner_submit(runner, &plan);
             in_flight++;
         } else if (in_flight > 0) {
@@ -55,17 +55,18 @@ static bool send_report(Channel *channel, Report *report, bool passed) {
 }
 
 // The first two stages of the start. NULL if one has failed.
-static Device *open_and_try(Channel *channel, const Assignment *assignment, Ties *ties) {
+static Device *open_and_try(Channel *channel, const Assignment *assignment, RankGroups *groups) {
     Report report = {0};
     DeviceOptions options = assignment->options.device;
     options.ordinal = assignment->placement.ordinal;
     Device *device = device_open(&options, &report.error);
-    bool passed =
-        send_report(channel, &report, device && ties_open(ties, channel, assignment, device, &report.error));
-    if (passed) meeting_barrier(&ties->peers.meeting); // a trial's deadline starts when the last is ready
+    bool passed = send_report(channel, &report,
+                              device && rank_groups_open(groups, channel, assignment, device, &report.error));
+    if (passed) rank_group_barrier(&groups->peers.group); // a trial's deadline starts when the last is ready
     CommPath trials[2];
     for (int i = 0, count = path_trials(&assignment->path, trials); passed && i < count; i++)
-        passed = send_report(channel, &report, ties_try(ties, assignment, device, trials[i], &report));
+        passed =
+            send_report(channel, &report, rank_groups_try(groups, assignment, device, trials[i], &report));
     return passed ? device : NULL;
 }
 
@@ -79,20 +80,20 @@ static void serve(Channel *channel, const Assignment *assignment) {
     const RankPlacement *placement = &assignment->placement;
     if (placement->numa_node != UNKNOWN)
         machine_stay_on_node(placement->numa_node, placement->ranks_on_cores);
-    Ties ties = {0};
-    Device *device = open_and_try(channel, assignment, &ties);
+    RankGroups groups = {0};
+    Device *device = open_and_try(channel, assignment, &groups);
     if (device && options->model_folder) {
         Report report = {0};
-        Runner *runner = runner_open(device, &ties.peers, options, &report.limits, &report.error);
+        Runner *runner = runner_open(device, &groups.peers, options, &report.limits, &report.error);
         if (send_report(channel, &report, runner != NULL))
-            run_steps(runner, channel, assignment->path.path, &ties.peers.meeting);
+            run_steps(runner, channel, assignment->path.path, &groups.peers.group);
         wait_for_end(channel);
         runner_close(runner);
     } else {
         wait_for_end(channel);
         if (device) device->ops->close(device);
     }
-    ties_close(&ties);
+    rank_groups_close(&groups);
     if (assignment->path.uses_nccl) _exit(0); // NCCL's threads would run on during CUDA's exit handlers
 }
 

@@ -18,7 +18,7 @@ static size_t page_of_keys(const Attention *attention, size_t block, int kv_head
 
 static void normalize_and_rotate(Bf16 *head, const Attention *attention, const RmsNorm *norm,
                                  const float *cosines, const float *sines) {
-    int size = attention->head_size, half = (size - attention->unturned) / 2;
+    int size = attention->head_size, half = (size - attention->unrotated_size) / 2;
     float values[MAX_HEAD_SIZE] = {0};
     for (int i = 0; i < size; i++) values[i] = bf16_to_float(head[i]);
     if (norm->gain) {
@@ -35,7 +35,7 @@ static void normalize_and_rotate(Bf16 *head, const Attention *attention, const R
 static void rotate_and_store(Bf16 *row, const Attention *attention, int position, int slot, int block_size) {
     size_t size = attention->head_size;
     float cosines[MAX_HEAD_SIZE / 2] = {0}, sines[MAX_HEAD_SIZE / 2] = {0};
-    for (size_t i = 0; i < (size - attention->unturned) / 2; i++) {
+    for (size_t i = 0; i < (size - attention->unrotated_size) / 2; i++) {
         float angle = (float)position * attention->frequencies[i];
         cosines[i] = cosf(angle) * attention->rope_gain;
         sines[i] = sinf(angle) * attention->rope_gain;
@@ -58,7 +58,8 @@ typedef struct {
     float sum[MAX_HEAD_SIZE]; // of weight * value
 } Softmax;
 
-// Turns `count` more scores into weights, and fades what was summed under a lower best score.
+// Online softmax: turns `count` more scores into probabilities, and rescales what was summed under a lower
+// maximum.
 INLINED void softmax_extend(Softmax *softmax, float *scores, int count, int size) {
     float best = softmax->best, total = 0;
     for (int i = 0; i < count; i++) best = MAX(best, scores[i]);

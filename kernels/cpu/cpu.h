@@ -11,7 +11,7 @@ typedef struct {
     Device device;
     int threads;
     ARRAY(void *) allocations;
-    ARRAY(float) inputs, sums; // of the matrix product that is running
+    ARRAY(float) inputs, sums; // of the GEMM that is running
 } Cpu;
 
 // How many threads to give to about `work` multiplications: waking them costs more than a little work.
@@ -52,13 +52,13 @@ void cpu_attend(Device *device, Bf16 *out, Bf16 *qkv, const Attention *attention
 void cpu_delta_net(Device *device, Bf16 *out, const Bf16 *qkvz, const Bf16 *ba, void *states,
                    const DeltaNet *net, const Batch *batch);
 
-// experts.c
+// moe.c
 void cpu_moe(Device *device, Bf16 *out, Bf16 *gated, Residual *in, const Experts *experts, const Batch *batch,
              const RmsNorm *norm);
 
-// latent.c
-void cpu_mla(Device *device, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention *attention,
-             const Mla *latent, const Batch *batch);
+// mla.c
+void cpu_mla(Device *device, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention *attention, const Mla *mla,
+             const Batch *batch);
 
 // sample.c
 void cpu_sample(Device *device, int32_t *tokens, const float *logits, int rows, int vocabulary,

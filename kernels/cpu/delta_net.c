@@ -14,9 +14,9 @@ static float softplus(float x) {
 
 // `count` channels, from `channel` on. Moves their inputs into their columns of `past`.
 static void convolve(float *out, const Bf16 *in, Bf16 *past, const DeltaNet *net, int channel, int count) {
-    int last = net->taps - 1, width = 2 * net->key_size + net->value_size;
+    int last = net->conv_width - 1, width = 2 * net->key_size + net->value_size;
     for (int i = 0; i < count; i++, past++) {
-        const Bf16 *weights = net->convolution + (size_t)(channel + i) * net->taps;
+        const Bf16 *weights = net->convolution + (size_t)(channel + i) * net->conv_width;
         float sum = bf16_to_float(weights[last]) * bf16_to_float(in[i]);
         for (int tap = 0; tap < last; tap++) {
             sum += bf16_to_float(weights[tap]) * bf16_to_float(past[tap * width]);
@@ -73,8 +73,8 @@ static void take_token(Bf16 *out, const Bf16 *qkvz, const Bf16 *ba, float *state
         convolve(update.value, qkvz + in.value + at, past + 2 * keys, net, channels.value + at, size);
         scale_to_length(update.query, keys, 1 / sqrtf((float)keys));
         scale_to_length(update.key, keys, 1);
-        float step = softplus(bf16_to_float(ba[in.a + i]) + net->step_bias[value_head]);
-        update.decay = expf(-expf(net->log_rate[value_head]) * step);
+        float step = softplus(bf16_to_float(ba[in.a + i]) + net->dt_bias[value_head]);
+        update.decay = expf(-expf(net->a_log[value_head]) * step);
         update.beta = cpu_sigmoid(bf16_to_float(ba[in.b + i]));
         float read[MAX_HEAD_SIZE];
         update_and_read(read, state + at * keys, &update, net);

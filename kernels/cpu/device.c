@@ -4,9 +4,9 @@
 #include <stdio.h>
 #include <sys/mman.h>
 
+#include "base/machine.h"
 #include "base/numbers.h"
 #include "kernels/cpu/cpu.h"
-#include "kernels/cpu/machine.h"
 
 static void cpu_close(Device *device) {
     Cpu *cpu = (Cpu *)device;

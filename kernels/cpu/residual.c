@@ -30,7 +30,7 @@ void cpu_embed(Device *device, Bf16 *out, Residual *residual, const Linear *tabl
     }
 }
 
-// `addend` may be stream->normed.
+// `addend` may be residual->normed.
 void cpu_add_rmsnorm(Device *device, Residual *residual, const Bf16 *addend, const RmsNorm *norm) {
     size_t width = residual->hidden_size;
 #pragma omp parallel for num_threads(cpu_threads(device, 16 * width * residual->rows))

@@ -129,8 +129,8 @@ void attend_decode(CudaDevice *device, Bf16 *out, const Bf16 *qkv, const Attenti
 void attend_prefill(CudaDevice *device, Bf16 *out, Bf16 *qkv, const Attention *attention, const Batch *batch);
 
 // latent.cu
-void cuda_mla(Device *device, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention *attention,
-              const Mla *latent, const Batch *batch);
+void cuda_mla(Device *device, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention *attention, const Mla *mla,
+              const Batch *batch);
 
 // delta_net.cu
 void cuda_delta_net(Device *device, Bf16 *out, const Bf16 *qkvz, const Bf16 *ba, void *states,

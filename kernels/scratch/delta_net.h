@@ -6,7 +6,7 @@
 enum { DELTA_SIZE = 128, DELTA_TAPS = 4, DELTA_GROUP = 8, DELTA_TOKENS = 32 };
 
 static inline bool gpu_takes_delta_net(const DeltaNet *net) {
-    return net->key_size <= DELTA_SIZE && net->value_size <= DELTA_SIZE && net->taps <= DELTA_TAPS &&
+    return net->key_size <= DELTA_SIZE && net->value_size <= DELTA_SIZE && net->conv_width <= DELTA_TAPS &&
            net->group <= DELTA_GROUP;
 }
 

@@ -8,8 +8,8 @@ static size_t most_work_bytes(const WorkLimits *limits) {
         experts_work_lay_out(NULL, limits->routing.count ? tokens : 0, limits->hidden_size, &limits->routing)
             .bytes;
     size_t delta_net = delta_work_lay_out(NULL, tokens, &limits->delta_net).bytes;
-    size_t latent = limits->latent_rank ? latent_work_lay_out(NULL, limits).bytes : 0;
-    return MAX(MAX(product, experts), MAX(delta_net, latent));
+    size_t mla = limits->kv_lora_rank ? mla_work_lay_out(NULL, limits).bytes : 0;
+    return MAX(MAX(product, experts), MAX(delta_net, mla));
 }
 
 static size_t fp8_work_bytes(const WorkLimits *limits) {

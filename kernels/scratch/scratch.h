@@ -4,7 +4,7 @@
 
 #include "kernels/scratch/delta_net.h"
 #include "kernels/scratch/experts.h"
-#include "kernels/scratch/latent.h"
+#include "kernels/scratch/mla.h"
 
 enum {
     FEW_ROWS = 32,           // products of up to so many rows stream their weights in one fused kernel

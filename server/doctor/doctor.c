@@ -49,9 +49,10 @@ static bool read_report(Arena *arena, const char *path, MachineFacts *facts, Err
     return facts_read(facts, object, error) || error_prefix(error, "%s: facts", path);
 }
 
-static bool test_paths(const DoctorOptions *options, const Site *site, MachineFacts *facts, Error *error) {
+static bool test_paths(const DoctorOptions *options, const Deployment *deployment, MachineFacts *facts,
+                       Error *error) {
     if (!options->self_test) return true;
-    if (build_has_cuda()) return launch_self_tests(facts, site, options->engine.wishes, error);
+    if (build_has_cuda()) return launch_self_tests(facts, deployment, options->engine.wishes, error);
     if (facts->gpu_count)
         log_warning("this build cannot use a GPU, so no path is tested: install the CUDA Toolkit and run "
                     "scripts/build");
@@ -88,13 +89,13 @@ static bool find_facts(Arena *arena, const DoctorOptions *options, MachineFacts 
     return options->facts_file || test_paths(options, NULL, facts, error);
 }
 
-static bool test_site(const DoctorOptions *options, MachineFacts *facts, Error *error) {
+static bool test_deployment(const DoctorOptions *options, MachineFacts *facts, Error *error) {
     Layout layout = options->engine.layout;
-    Site *site = site_open(&options->engine, &options->nodes.options, error);
-    if (!site) return false;
-    group_select(&site->group, 0, ranks_in_all(layout), layout.stages, facts);
-    bool tested = test_paths(options, site, facts, error);
-    site_close(site, tested ? "" : error->message);
+    Deployment *deployment = deployment_open(&options->engine, &options->nodes.options, error);
+    if (!deployment) return false;
+    rank_map_select(&deployment->map, 0, ranks_in_all(layout), layout.stages, facts);
+    bool tested = test_paths(options, deployment, facts, error);
+    deployment_close(deployment, tested ? "" : error->message);
     return tested;
 }
 
@@ -110,7 +111,7 @@ static int examine_nodes(Arena *arena, DoctorOptions *options, MachineFacts *fac
 
     bool leads = nodes->rank == 0;
     if (!nodes_prepare(arena, nodes, engine, &COMMAND, offsetof(DoctorOptions, engine), &error) ||
-        !(leads ? test_site(options, facts, &error) : site_follow(engine, nodes, &error))) {
+        !(leads ? test_deployment(options, facts, &error) : deployment_follow(engine, nodes, &error))) {
         log_error("%s", error.message);
         return 1;
     }

@@ -1,5 +1,5 @@
 // What `serve` and `doctor` share to run on several nodes: the flags, what the launchers say in their place,
-// and the terms on which nodes must agree.
+// and the settings on which nodes must agree.
 #pragma once
 
 #include "engine/link/options.h"
@@ -42,7 +42,7 @@ bool nodes_settle(Arena *arena, NodeFlags *flags, Error *error);
 // and this leaves the engine the second.
 bool nodes_share_ranks(Arena *arena, const NodeOptions *nodes, EngineOptions *engine, Error *error);
 
-// Reads the key, and writes the terms: the build, the model if the engine has one, and the command's flags
+// Reads the key, and writes the settings: the build, the model if the engine has one, and the command's flags
 // that set its EngineOptions, which lie at that offset. It does nothing for one node.
 bool nodes_prepare(Arena *arena, NodeOptions *nodes, const EngineOptions *engine, const Command *command,
                    size_t engine_offset, Error *error);

@@ -1,5 +1,5 @@
-// The mailbox collectives give exact results under changing sizes and skewed arrival, with the ranks as
-// concurrent streams of one GPU. collectives_test [ROUNDS]
+// The custom all-reduce and all-gather give exact results under changing sizes and skewed arrival, with the
+// ranks as concurrent CUDA streams of one GPU. collectives_test [ROUNDS]
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "comm/transport.h"
@@ -11,9 +11,9 @@ enum { MOST_RANKS = 8, WIDTH = 2048, MOST_ROWS = 20, POOL = 1 << 17, ROUNDS_A_CH
 enum { STREAM_VALUES = MOST_ROWS * WIDTH, DELAY_VALUES = 1 << 20 };
 
 typedef struct {
-    Link link;
+    TransportSetup setup;
     Transport *transports[2]; // one shot and two
-    Bf16 *pool;               // terms are cut from it
+    Bf16 *pool;               // partial sums are cut from it
     Residual residual;
     RmsNorm norm;
     float *gathered, *staging;
@@ -30,7 +30,7 @@ static void open_rank(Rank *rank, int number) {
     CHECK(device, "%s", error.message);
     Claim claim = {.device = device};
     *rank = (Rank){
-        .link = {device, .width = WIDTH, .watch = claim_staging(&claim, 1, sizeof(struct Watch))},
+        .setup = {device, .width = WIDTH, .watchdog = claim_staging(&claim, 1, sizeof(struct Watchdog))},
         .pool = claim_memory(&claim, POOL, sizeof(Bf16)),
         .residual = {claim_memory(&claim, STREAM_VALUES, sizeof(float)),
                      .normed = claim_memory(&claim, STREAM_VALUES, sizeof(Bf16))},
@@ -39,8 +39,8 @@ static void open_rank(Rank *rank, int number) {
         .delay = claim_memory(&claim, 2, DELAY_VALUES),
     };
     CHECK(!claim.failed, "out of memory");
-    rank->link.watch->patience = 10;
-    rank->link.watch->stalled = 0;
+    rank->setup.watchdog->timeout = 10;
+    rank->setup.watchdog->stalled = 0;
     rank->norm = (RmsNorm){rank->pool, .epsilon = 1};
     for (int i = 0; i < POOL; i++) ((Bf16 *)rank->staging)[i] = bf16_from_float(pool_value(number, i));
     device->ops->copy(device, rank->pool, rank->staging, POOL * sizeof(Bf16));
@@ -48,25 +48,25 @@ static void open_rank(Rank *rank, int number) {
 }
 
 static void connect_ranks(Rank *ranks, int count, bool in_host_memory) {
-    Mailboxes mailboxes = {.rank_count = count, .channels = 8, .in_host_memory = in_host_memory};
+    PeerBuffers buffers = {.rank_count = count, .channels = 8, .in_host_memory = in_host_memory};
     for (int r = 0; r < count; r++) {
-        Claim claim = {.device = ranks[r].link.device};
-        mailboxes.of[r] =
-            (in_host_memory ? claim_staging : claim_memory)(&claim, 1, mailbox_bytes(&mailboxes, WIDTH));
+        Claim claim = {.device = ranks[r].setup.device};
+        buffers.of[r] =
+            (in_host_memory ? claim_staging : claim_memory)(&claim, 1, peer_buffer_bytes(&buffers, WIDTH));
         CHECK(!claim.failed, "out of memory");
     }
     for (int r = 0; r < count; r++) {
-        mailboxes.rank = r;
-        mailbox_clear(&ranks[r].link, &mailboxes);
+        buffers.rank = r;
+        peer_buffer_clear(&ranks[r].setup, &buffers);
         for (int shots = 0; shots < 2; shots++)
-            ranks[r].transports[shots] = mailbox_transport(&ranks[r].link, &mailboxes, shots);
+            ranks[r].transports[shots] = custom_transport(&ranks[r].setup, &buffers, shots);
     }
 }
 
 static const float *download(Rank *rank, const float *from, size_t count) {
-    rank->link.device->ops->copy(rank->link.device, rank->staging, from, count * sizeof *from);
-    wait_for_device(rank->link.device);
-    CHECK(!rank->link.watch->stalled, "a rank gave up on its peers");
+    rank->setup.device->ops->copy(rank->setup.device, rank->staging, from, count * sizeof *from);
+    wait_for_device(rank->setup.device);
+    CHECK(!rank->setup.watchdog->stalled, "a rank gave up on its peers");
     return rank->staging;
 }
 
@@ -81,12 +81,12 @@ static void sum_once(Rank *ranks, int count, Random *random, const float *pool_s
     for (int i = 0; i < count; i++) {
         Rank *rank = &ranks[(first + i) % count];
         if (i == late)
-            rank->link.device->ops->copy(rank->link.device, rank->delay, rank->delay + DELAY_VALUES,
-                                         DELAY_VALUES);
+            rank->setup.device->ops->copy(rank->setup.device, rank->delay, rank->delay + DELAY_VALUES,
+                                          DELAY_VALUES);
         rank->residual.rows = rows;
         rank->residual.hidden_size = width;
-        rank->transports[shots]->add_rmsnorm(rank->transports[shots], &rank->residual, rank->pool + offset,
-                                             &rank->norm);
+        rank->transports[shots]->all_reduce_add_rmsnorm(rank->transports[shots], &rank->residual,
+                                                        rank->pool + offset, &rank->norm);
     }
     for (int i = 0; i < rows * width; i++) wanted[i] += pool_sums[offset + i];
 }
@@ -97,8 +97,8 @@ static void check_gather(Rank *ranks, int count, Random *random) {
         part_width = random_between(random, count, POOL / MOST_RANKS / 5);
     int width = count * part_width - random_between(random, 0, count - 1);
     for (Rank *rank = ranks; rank < ranks + count; rank++) {
-        rank->transports[0]->gather(rank->transports[0],
-                                    &(Gather){rank->gathered, (float *)rank->pool, rows, width, part_width});
+        rank->transports[0]->all_gather(
+            rank->transports[0], &(AllGather){rank->gathered, (float *)rank->pool, rows, width, part_width});
     }
     Rank *checked = &ranks[random_between(random, 0, count - 1)];
     const Bf16 *halves = (const Bf16 *)download(checked, checked->gathered, (size_t)rows * width);
@@ -132,7 +132,7 @@ static void check_ranks(int count, bool in_host_memory, int rounds) {
     }
     printf("%d exact rounds at %d ranks in %s memory\n", rounds, count, in_host_memory ? "host" : "GPU");
     for (Rank *rank = ranks; rank < ranks + count; rank++) {
-        rank->link.device->ops->close(rank->link.device);
+        rank->setup.device->ops->close(rank->setup.device);
         for (int shots = 0; shots < 2; shots++) rank->transports[shots]->close(rank->transports[shots]);
     }
     free(pool_sums);

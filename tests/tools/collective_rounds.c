@@ -1,6 +1,6 @@
 // collective_rounds cpu|cuda PATH RANKS ROUNDS MOST_ROWS
-// Checks a path's sums and gathers exactly, with a process a rank, all on one device. Sizes change from
-// round to round, and ranks arrive at different times.
+// Checks a path's all-reduces and all-gathers exactly, with a process a rank, all on one device. Sizes change
+// from round to round, and ranks arrive at different times.
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -13,7 +13,7 @@
 #include "kernels/device.h"
 #include "kernels/startup.h"
 
-enum { WIDTH = 1000, BURST = 4, LONGEST_DELAY_MICROSECONDS = 2000, PATIENCE_SECONDS = 120 };
+enum { WIDTH = 1000, BURST = 4, LONGEST_DELAY_MICROSECONDS = 2000, TIMEOUT_SECONDS = 120 };
 
 typedef struct {
     DeviceKind kind;
@@ -23,7 +23,7 @@ typedef struct {
 
 typedef struct {
     Job job;
-    Meeting meeting;
+    RankGroup group;
     Device *device;
     Comm *comm;
     Bf16 *normed;
@@ -55,14 +55,14 @@ static int part_width(const Job *job) {
 
 static void enqueue(const Rank *rank, int round) {
     Device *device = rank->device;
-    const int own = rank->meeting.rank, rows = rows_in(&rank->job, round), part = part_width(&rank->job);
+    const int own = rank->group.rank, rows = rows_in(&rank->job, round), part = part_width(&rank->job);
     void *given = rank->slots[round % BURST].given, *staged = rank->slots[round % BURST].staged;
     float *got = rank->slots[round % BURST].got;
     size_t count = (size_t)rows * WIDTH;
     if (is_gather(round)) {
         for (int i = 0; i < rows * part; i++) ((float *)staged)[i] = value_at(round, own, i);
         device->ops->copy(device, given, staged, sizeof(float) * rows * part);
-        comm_gather(rank->comm, &(Gather){got, given, rows, WIDTH, part});
+        comm_all_gather(rank->comm, &(AllGather){got, given, rows, WIDTH, part});
     } else {
         for (int i = 0; i < rows * WIDTH; i++) ((Bf16 *)staged)[i] = bf16_from_float(value_at(round, own, i));
         device->ops->copy(device, given, staged, count * sizeof(Bf16));
@@ -86,7 +86,7 @@ static void check(const Rank *rank, int round) {
     for (int i = 0, count = rows_in(&rank->job, round) * WIDTH; i < count; i++) {
         float wanted = expected(&rank->job, round, i);
         if (fetched[i] != wanted)
-            die("round %d: rank %d got %g at %d, not %g", round, rank->meeting.rank, fetched[i], i, wanted);
+            die("round %d: rank %d got %g at %d, not %g", round, rank->group.rank, fetched[i], i, wanted);
     }
 }
 
@@ -95,11 +95,12 @@ static void connect_rank(Rank *rank) {
     Error error;
     rank->device = device_open(&(DeviceOptions){.kind = job->kind}, &error);
     if (!rank->device) die("%s", error.message);
-    Link link = {rank->device, &rank->meeting, WIDTH, .gather_bytes = sizeof(float) * job->most_rows * WIDTH};
+    TransportSetup setup = {rank->device, &rank->group, WIDTH,
+                            .gather_bytes = sizeof(float) * job->most_rows * WIDTH};
     PathSettings settings = {.path = job->path, .shared_gpu = true, .register_host = true};
-    rank->comm = comm_create(&link, &settings, &error);
+    rank->comm = comm_create(&setup, &settings, &error);
     if (!rank->comm) die("%s", error.message);
-    meeting_barrier(&rank->meeting);
+    rank_group_barrier(&rank->group);
     TrialFacts outcome;
     if (!comm_try(rank->comm, job->path, &outcome)) die("%s", outcome.detail);
 }
@@ -127,7 +128,7 @@ static void run_rank(Rank *rank) {
     for (int first = 0; first < rank->job.rounds; first += BURST) {
         int end = MIN(first + BURST, rank->job.rounds);
         for (int round = first; round < end; round++) {
-            uint64_t luck = random_at(~(uint64_t)round, rank->meeting.rank);
+            uint64_t luck = random_at(~(uint64_t)round, rank->group.rank);
             if (luck % 4 == 0) usleep(luck / 4 % LONGEST_DELAY_MICROSECONDS);
             enqueue(rank, round);
         }
@@ -135,25 +136,25 @@ static void run_rank(Rank *rank) {
         for (int round = first; round < end; round++) check(rank, round);
     }
     INVARIANT(!comm_has_stalled(rank->comm));
-    meeting_barrier(&rank->meeting);
+    rank_group_barrier(&rank->group);
     rank->device->ops->close(rank->device);
     comm_close(rank->comm);
 }
 
 typedef struct {
     atomic_int count;
-    char notes[MAX_RANKS * MAX_NOTE_BYTES];
+    char notes[MAX_RANKS * MAX_BOOTSTRAP_BYTES];
 } Board;
 
-// Good for the one exchange that opens a meeting.
+// Good for the one all-gather that opens a rank group.
 typedef struct {
-    Courier courier;
+    Bootstrap bootstrap;
     Board *board;
     int rank, ranks;
 } Introduction;
 
-static void introduce(Courier *courier, const void *own, void *all, size_t size) {
-    const Introduction *self = (Introduction *)courier;
+static void introduce(Bootstrap *bootstrap, const void *own, void *all, size_t size) {
+    const Introduction *self = (Introduction *)bootstrap;
     memcpy(self->board->notes + self->rank * size, own, size);
     for (self->board->count++; self->board->count < self->ranks;) usleep(1000);
     memcpy(all, self->board->notes, self->ranks * size);
@@ -178,12 +179,12 @@ int main(int argc, char **argv) {
         Rank rank = {.job = job};
         Introduction introduction = {{introduce}, board, index, job.ranks};
         Error error;
-        if (!meeting_open(&rank.meeting, &introduction.courier, index, job.ranks, 0, &error))
+        if (!rank_group_open(&rank.group, &introduction.bootstrap, index, job.ranks, 0, &error))
             die("%s", error.message);
         run_rank(&rank);
         return 0;
     }
-    alarm(PATIENCE_SECONDS);
+    alarm(TIMEOUT_SECONDS);
     for (int status; wait(&status) > 0;) {
         if (status != 0) return 1;
     }

@@ -6,7 +6,7 @@
 #include "kernels/device.h"
 #include "models/model.h"
 
-// As on a GPU, a staged copy may happen as late as the mark after it is reached.
+// As on a GPU, a staged copy may happen as late as the event after it is reached.
 static struct Copies {
     struct Copy {
         void *to;

@@ -1,4 +1,4 @@
-// The CPU's tiled products and attention against plain sums of doubles, on shapes that fit no tile.
+// The CPU's tiled GEMMs and attention against plain sums of doubles, on shapes that fit no tile.
 #include "base/numbers.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/device.h"

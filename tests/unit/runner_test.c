@@ -1,7 +1,7 @@
-// Padded replays, groups of logits, steps in flight and late masks give the bits of each sequence run alone.
+// Padded graphs, groups of logits, steps in flight and late masks give the bits of each sequence run alone.
 //
-// The CPU is dressed as a GPU that records: it notes the arguments that the runner chooses, and replays
-// the model with them.
+// The CPU is dressed as a GPU that captures graphs: it notes the arguments that the runner chooses, and
+// replays the model with them.
 #include "base/numbers.h"
 #include "engine/link/messages.h"
 #include "engine/worker/runner_state.h"
@@ -23,7 +23,7 @@ static struct {
     Ops ops;
     Runner *runner;
     Graph latest, kept[64];
-    int kept_count, replays, samples;
+    int kept_count, launches, samples;
 } recorder;
 
 static void note_embed(Device *device, Bf16 *out, Residual *residual, const Linear *table, int first_id,
@@ -32,8 +32,8 @@ static void note_embed(Device *device, Bf16 *out, Residual *residual, const Line
     recorder.cpu->embed(device, out, residual, table, first_id, batch);
 }
 
-static void note_pick_norm(Device *device, Residual *out, const Residual *in, const int32_t *rows,
-                           const RmsNorm *norm) {
+static void note_pick_rmsnorm(Device *device, Residual *out, const Residual *in, const int32_t *rows,
+                              const RmsNorm *norm) {
     recorder.latest.rows = rows;
     recorder.latest.count = out->rows;
     recorder.cpu->pick_rmsnorm(device, out, in, rows, norm);
@@ -58,14 +58,14 @@ static Graph *end_capture(Device *device) {
     return &recorder.kept[recorder.kept_count++];
 }
 
-static void replay(Device *device, Graph *step) {
+static void launch_graph(Device *device, Graph *step) {
     const Runner *runner = recorder.runner;
     model_forward(runner->model, &step->batch);
     model_logits(runner->model, &step->batch, step->rows, step->count, runner->logits);
     if (step->tokens)
         device->ops->sample(device, step->tokens, runner->logits, step->count, VOCABULARY, step->draws,
                             &step->batch);
-    recorder.replays++;
+    recorder.launches++;
 }
 
 static Runner *open_runner(const char *folder, bool enforce_eager) {
@@ -73,11 +73,11 @@ static Runner *open_runner(const char *folder, bool enforce_eager) {
     recorder.cpu = device->ops;
     recorder.ops = *device->ops;
     recorder.ops.embed = note_embed;
-    recorder.ops.pick_rmsnorm = note_pick_norm;
+    recorder.ops.pick_rmsnorm = note_pick_rmsnorm;
     recorder.ops.sample = note_sample;
     recorder.ops.begin_capture = begin_capture;
     recorder.ops.end_capture = end_capture;
-    recorder.ops.launch_graph = replay;
+    recorder.ops.launch_graph = launch_graph;
     device->ops = &recorder.ops;
     device->is_gpu = true;
     EngineOptions options = {
@@ -91,7 +91,7 @@ static Runner *open_runner(const char *folder, bool enforce_eager) {
     };
     EngineLimits limits;
     Error error;
-    Peers alone = {.meeting.rank_count = 1, .ranks_on_device = 1, .all_ranks_on_device = 1};
+    Peers alone = {.group.rank_count = 1, .ranks_on_device = 1, .all_ranks_on_device = 1};
     recorder.runner = runner_open(device, &alone, &options, &limits, &error);
     CHECK(recorder.runner, "%s", error.message);
     return recorder.runner;
@@ -230,9 +230,9 @@ int main(void) {
     const int batch_sizes[] = {1, 3, 17, 257, SEQUENCES};
     for (size_t i = 0; i < 2 * COUNT_OF(batch_sizes); i++) {
         int batch_size = batch_sizes[i / 2];
-        recorder.replays = 0;
+        recorder.launches = 0;
         Reply *batched = generate(runner, batch_size, i % 2 ? 0xD : 0x2);
-        CHECK(recorder.replays == CEIL_DIV(SEQUENCES, batch_size) * (STEPS - 1));
+        CHECK(recorder.launches == CEIL_DIV(SEQUENCES, batch_size) * (STEPS - 1));
         for (int id = 0; id < SEQUENCES; id++) check_equal(&batched[id], &alone[id], id);
         free(batched);
     }

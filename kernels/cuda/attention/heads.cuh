@@ -19,7 +19,7 @@ inline __host__ __device__ size_t qkv_width(const Attention &attention) {
 
 // The dimension that RoPE pairs with this one, or else itself.
 inline __device__ int partner_of(const Attention &attention, int dimension) {
-    const int half = (attention.head_size - attention.unturned) / 2;
+    const int half = (attention.head_size - attention.unrotated_size) / 2;
     return dimension < half ? dimension + half : dimension < 2 * half ? dimension - half : dimension;
 }
 
@@ -29,7 +29,7 @@ struct RawChunk {
 
     static __device__ RawChunk load(const Attention &attention, const Bf16 *head, int chunk) {
         const uint4 own = ((const uint4 *)head)[chunk];
-        if (attention.unturned % (2 * CHUNK) == 0)
+        if (attention.unrotated_size % (2 * CHUNK) == 0)
             return {own, *(const uint4 *)(head + partner_of(attention, chunk * CHUNK))};
         uint64_t low = 0, high = 0;
 #pragma unroll 1

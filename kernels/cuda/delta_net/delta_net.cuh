@@ -105,10 +105,10 @@ struct DeltaJob {
 // How fast a head forgets and learns. It may be made before the kernel's inputs are ready.
 struct Rates {
     const Bf16 *b, *a;
-    float log_rate, step_bias;
+    float a_log, dt_bias;
 
     __device__ Rates(const DeltaJob &job, int token, Head head)
-        : log_rate(job.net.log_rate[job.number_of(head)]), step_bias(job.net.step_bias[job.number_of(head)]) {
+        : a_log(job.net.a_log[job.number_of(head)]), dt_bias(job.net.dt_bias[job.number_of(head)]) {
         const DeltaColumns columns = delta_columns(&job.net, head.key_head, job.net.grouped);
         const Bf16 *row = job.ba + token * job.widths.ba + head.member;
         b = row + columns.b, a = row + columns.a;
@@ -116,8 +116,8 @@ struct Rates {
 
     // The logarithm of the decay, and beta.
     __device__ float2 read() const {
-        const float x = to_float(*a) + step_bias, beta = sigmoid(to_float(*b));
-        return {-__expf(log_rate) * (x > 20 ? x : log1pf(__expf(x))), beta};
+        const float x = to_float(*a) + dt_bias, beta = sigmoid(to_float(*b));
+        return {-__expf(a_log) * (x > 20 ? x : log1pf(__expf(x))), beta};
     }
 };
 
@@ -127,7 +127,7 @@ struct Convolution {
     const Head head;
     const int part;
     const bool is_active = 4 * lane_id() < (part == VALUE ? job.net.value_size : job.net.key_size);
-    const int missing = DELTA_TAPS - job.net.taps;
+    const int missing = DELTA_TAPS - job.net.conv_width;
     const Bf16 *const column = job.qkvz + first_of(job.net.grouped);
     Four weights[DELTA_TAPS] = {}, past[DELTA_TAPS - 1] = {};
 
@@ -135,11 +135,12 @@ struct Convolution {
     __device__ Convolution(const DeltaJob &job, Head head, int part, int slot)
         : job(job), head(head), part(part) {
         if (!is_active) return;
-        const Bf16 *own = job.net.convolution + first_of(false) * job.net.taps - missing;
+        const Bf16 *own = job.net.convolution + first_of(false) * job.net.conv_width - missing;
 #pragma unroll
         for (int i = 0; i < 4 * DELTA_TAPS; i++) {
             const int channel = i / DELTA_TAPS, tap = i % DELTA_TAPS;
-            weights[tap].values[channel] = to_float(tap < missing ? 0 : own[channel * job.net.taps + tap]);
+            weights[tap].values[channel] =
+                to_float(tap < missing ? 0 : own[channel * job.net.conv_width + tap]);
         }
 #pragma unroll
         for (int tap = 0; tap < DELTA_TAPS - 1; tap++)

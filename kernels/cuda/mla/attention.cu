@@ -7,9 +7,9 @@
 #include "kernels/cuda/mla/mla.cuh"
 
 constexpr int KEYS = LATENT_KEYS, STAGES = 2, QUAD = 4;
-constexpr int SCORED_CHUNKS = LATENT_ROW / CHUNK / QUAD, WEIGHED = LATENT_RANK / QUAD; // by a warp
+constexpr int SCORED_CHUNKS = MLA_ROW_SIZE / CHUNK / QUAD, WEIGHED = MLA_LATENT_SIZE / QUAD; // by a warp
 using Softmax = RunningSoftmax<WEIGHED, 1>;
-using Tile = SharedRows<LATENT_ROW, KEYS>;
+using Tile = SharedRows<MLA_ROW_SIZE, KEYS>;
 
 template <int QUADS, bool IS_FP8_>
 struct MlaBlock {
@@ -17,7 +17,7 @@ struct MlaBlock {
     static constexpr int ROWS = 16 * QUADS, WARPS = QUAD * QUADS, WARP_KEYS = KEYS / WARPS;
     Tile tiles[IS_FP8 ? 1 : STAGES];
     float4 scores[WARPS][KEYS / 8][WARP];
-    Fp8Rows<LATENT_ROW, WARP_KEYS> fetched[IS_FP8 ? STAGES : 1][IS_FP8 ? WARPS : 1];
+    Fp8Rows<MLA_ROW_SIZE, WARP_KEYS> fetched[IS_FP8 ? STAGES : 1][IS_FP8 ? WARPS : 1];
 
     // Each warp starts copying its share of a tile. Positions past the piece become zeros.
     __device__ void fetch(const MlaJob &job, const Piece &piece, int key, int stage, Reuse reuse) {
@@ -157,14 +157,14 @@ static __global__ __launch_bounds__(Block::WARPS *WARP,
         attend_piece(shared_as<Block>(), job, pieces, piece, groups == 1 ? Reuse::NONE : Reuse::LIKELY);
     const size_t first_entry = (size_t)split * heads + piece.first_row;
     write_results(softmax, job.rank, [&](int row) {
-        return row < piece.rows ? job.work.means + (first_entry + row) * job.rank : nullptr;
+        return row < piece.rows ? job.work.partials + (first_entry + row) * job.rank : nullptr;
     });
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const int row = warp_id() / QUAD * 16 + softmax.row(0, half);
         const float log_weight = softmax.peaks[0][half] + __log2f(softmax.weight(0, half));
         if (row < piece.rows && warp_id() % QUAD == 0 && softmax.column(0) == 0)
-            job.work.log_weights[first_entry + row] = log_weight;
+            job.work.lse[first_entry + row] = log_weight;
     }
 }
 
@@ -188,7 +188,7 @@ void plan_splits(const CudaDevice *device, MlaJob *job) {
     const int spans = job->batch.decode_count, heads = job->attention.heads;
     const bool fits_two = heads <= 16 && device->is_hopper && device->shared_percent == ALL_SHARED;
     const int room = MAX((1 + fits_two) * device->multiprocessors / CEIL_DIV(heads, 32), 1);
-    const int wanted = MAX(MIN(2 * spans <= room ? room : 2 * room, LATENT_SPLIT_HEADS / heads), 1);
+    const int wanted = MAX(MIN(2 * spans <= room ? room : 2 * room, MLA_SPLIT_HEADS / heads), 1);
     job->wanted_splits = wanted;
     job->most_splits = 2 * spans <= wanted && wanted <= room ? wanted : wanted + spans;
 }

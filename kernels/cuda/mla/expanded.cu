@@ -9,10 +9,10 @@ constexpr int BLOCK_OUTPUTS = 4 * TILE_OUTPUTS;
 // A block takes WIDE_TILE positions at a time, straight from the cache, and some of the outputs. Bound by the
 // tensor cores.
 static __global__ __launch_bounds__(TILE_THREADS, 2) void expand_latents(const __grid_constant__ MlaJob job,
-                                                                         const Mla latent) {
+                                                                         const Mla mla) {
     constexpr int SHARED_CHUNKS = SHARED_SIZE / CHUNK;
     const Batch &batch = job.batch;
-    const int outputs = latent.expand.outputs, blocks = CEIL_DIV(outputs, BLOCK_OUTPUTS);
+    const int outputs = mla.kv_up.outputs, blocks = CEIL_DIV(outputs, BLOCK_OUTPUTS);
     pdl_launch_dependents();
     const StagedSpans staged(job.staging, batch);
     for (int number = blockIdx.x;; number += gridDim.x) {
@@ -23,7 +23,7 @@ static __global__ __launch_bounds__(TILE_THREADS, 2) void expand_latents(const _
                                job.staging.rows,
                                job.attention.cache,
                                run.rows,
-                               latent.expand,
+                               mla.kv_up,
                                first_output,
                                min(first_output + BLOCK_OUTPUTS, outputs),
                                0,
@@ -43,17 +43,17 @@ static __global__ __launch_bounds__(TILE_THREADS, 2) void expand_latents(const _
     }
 }
 
-Staging expansion_for(const CudaDevice *device, const MlaJob &job, const Mla *latent) {
-    const bool fits = latent->nope_size == EXPANDED_SIZE && latent->value_size == EXPANDED_SIZE &&
+Staging expansion_for(const CudaDevice *device, const MlaJob &job, const Mla *mla) {
+    const bool fits = mla->nope_size == EXPANDED_SIZE && mla->value_size == EXPANDED_SIZE &&
                       job.attention.head_size - job.rank == SHARED_SIZE;
     if (!fits || job.attention.fp8_cache || job.batch.token_count - job.batch.decode_count < FEWEST_EXPANDED)
         return {};
-    return Staging::from(device, job.work.expanded, latent->expand.outputs + SHARED_SIZE, FEWEST_EXPANDED);
+    return Staging::from(device, job.work.expanded, mla->kv_up.outputs + SHARED_SIZE, FEWEST_EXPANDED);
 }
 
-void attend_to_expanded(CudaDevice *device, const MlaJob &job, const Mla *latent, HeadArray queries,
+void attend_to_expanded(CudaDevice *device, const MlaJob &job, const Mla *mla, HeadArray queries,
                         HeadArray out) {
-    launch<expand_latents>(device, tile_grid<WIDE_TILE>(2 * device->multiprocessors), job, *latent);
+    launch<expand_latents>(device, tile_grid<WIDE_TILE>(2 * device->multiprocessors), job, *mla);
     Prefill by_head = {job.attention, job.batch, queries, out, job.staging};
     by_head.attention.kv_heads = job.attention.heads;
     by_head.attention.head_size = EXPANDED_SIZE;

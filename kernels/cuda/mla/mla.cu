@@ -22,21 +22,22 @@ struct ChunkTurn {
     }
 };
 
-constexpr int ROW_WARPS = CEIL_DIV(LATENT_ROW / CHUNK, WARP), ROW_THREADS = ROW_WARPS * WARP;
-constexpr int MOST_STORING_WARPS = ROW_WARPS + MAX_LATENT_RANK / CHUNK / WARP;
+constexpr int ROW_WARPS = CEIL_DIV(MLA_ROW_SIZE / CHUNK, WARP), ROW_THREADS = ROW_WARPS * WARP;
+constexpr int MOST_STORING_WARPS = ROW_WARPS + MAX_LORA_RANK / CHUNK / WARP;
 
 // A block a token, a thread a chunk: first those of its row of the cache, then those of its compressed
 // queries.
-static __global__ __launch_bounds__(MOST_STORING_WARPS *WARP) void store_latents(
-    const __grid_constant__ MlaJob job, const Mla latent, const Bf16 *in, size_t width) {
+static __global__
+__launch_bounds__(MOST_STORING_WARPS *WARP) void store_latents(const __grid_constant__ MlaJob job,
+                                                               const Mla mla, const Bf16 *in, size_t width) {
     __shared__ float squares[MOST_STORING_WARPS];
     __shared__ uint32_t peaks[ROW_WARPS];
     const Attention &attention = job.attention;
     const bool is_query = threadIdx.x >= ROW_THREADS;
     const int token = blockIdx.x, chunk = threadIdx.x - is_query * ROW_THREADS, lane = lane_id(),
-              size = is_query ? latent.query_up.inputs : job.rank;
+              size = is_query ? mla.query_up.inputs : job.rank;
     const bool is_normed = chunk * CHUNK < size, is_cached = !is_query && chunk * CHUNK < attention.head_size;
-    const RmsNorm norm = is_query ? latent.query_norm : latent.norm;
+    const RmsNorm norm = is_query ? mla.query_norm : mla.kv_norm;
     pdl_launch_dependents();
     const int slot = job.batch.slots[token];
     Eight gain = Eight::all(norm.zero_centred);
@@ -123,18 +124,18 @@ static __device__ void absorb_tokens(const MlaJob &job, Slab *slabs, HeadArray q
 
 // Each of `teams` has a block for every slab of every head. After those comes a block for each token's RoPE.
 static __global__ __launch_bounds__(ABSORBING_THREADS) void absorb_queries(const __grid_constant__ MlaJob job,
-                                                                           const Mla latent,
-                                                                           HeadArray queries, int teams) {
+                                                                           const Mla mla, HeadArray queries,
+                                                                           int teams) {
     constexpr int ROWS = ABSORBING_THREADS / Slab::CHUNKS, AT_ONCE = SLAB_ROWS / ROWS;
     Slab *own = &shared_as<Slab>();
     const int slabs = CEIL_DIV(job.rank, SLAB), team_size = slabs * job.attention.heads,
-              nope_size = latent.nope_size;
+              nope_size = mla.nope_size;
     pdl_launch_dependents();
     if (blockIdx.x >= teams * team_size)
         return turn_queries(job, queries, nope_size, blockIdx.x - teams * team_size);
     const int first_column = blockIdx.x % slabs * SLAB, head = blockIdx.x % team_size / slabs,
               chunk = threadIdx.x % Slab::CHUNKS;
-    const Linear keys = outputs_of(latent.expand, head * (nope_size + latent.value_size), nope_size);
+    const Linear keys = outputs_of(mla.kv_up, head * (nope_size + mla.value_size), nope_size);
     // What lies past the edges is a copy of them, and meets zeros or is not stored.
 #pragma unroll 1
     for (int first = 0; first < nope_size; first += SLAB_ROWS) {
@@ -158,38 +159,38 @@ static __global__ __launch_bounds__(ABSORBING_THREADS) void absorb_queries(const
     }
 }
 
-void cuda_mla(Device *base, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention *attention, const Mla *latent,
+void cuda_mla(Device *base, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention *attention, const Mla *mla,
               const Batch *batch) {
     CudaDevice *device = cuda_of(base);
-    const int tokens = batch->token_count, heads = attention->heads, rank = latent->expand.inputs,
-              query_rank = latent->query_up.inputs, query_size = latent->nope_size + attention->head_size;
-    INVARIANT(gpu_takes_latent(rank, attention->head_size) && !latent->expand.bias);
+    const int tokens = batch->token_count, heads = attention->heads, rank = mla->kv_up.inputs,
+              q_lora_rank = mla->query_up.inputs, query_size = mla->nope_size + attention->head_size;
+    INVARIANT(gpu_supports_mla(rank, attention->head_size) && !mla->kv_up.bias);
     const WorkLimits sizes = {.tokens = tokens,
                               .spans = batch->decode_count,
                               .heads = heads,
                               .head_size = attention->head_size,
-                              .latent_rank = rank,
-                              .query_rank = query_rank};
-    MlaJob job = {*attention, *batch, rank, latent_work_lay_out(device->scratch.work, &sizes)};
+                              .kv_lora_rank = rank,
+                              .q_lora_rank = q_lora_rank};
+    MlaJob job = {*attention, *batch, rank, mla_work_lay_out(device->scratch.work, &sizes)};
     INVARIANT(job.work.bytes <= device->scratch.work_bytes);
     job.attention.head_size += rank;
-    job.staging = expansion_for(device, job, latent);
+    job.staging = expansion_for(device, job, mla);
 
-    const size_t width = (query_rank ? query_rank : heads * query_size) + job.attention.head_size;
-    launch<store_latents>(device, {tokens, ROW_THREADS + ROUND_UP(query_rank / CHUNK, WARP)}, job, *latent,
-                          in, width);
-    if (query_rank) cuda_gemm(device, queries, job.work.compressed, tokens, &latent->query_up);
-    const HeadArray query_heads = {query_rank ? queries : in, query_rank ? heads * query_size : width,
+    const size_t width = (q_lora_rank ? q_lora_rank : heads * query_size) + job.attention.head_size;
+    launch<store_latents>(device, {tokens, ROW_THREADS + ROUND_UP(q_lora_rank / CHUNK, WARP)}, job, *mla, in,
+                          width);
+    if (q_lora_rank) cuda_gemm(device, queries, job.work.compressed, tokens, &mla->query_up);
+    const HeadArray query_heads = {q_lora_rank ? queries : in, q_lora_rank ? heads * query_size : width,
                                    query_size},
-                    out_heads = {out, (size_t)heads * latent->value_size, latent->value_size};
+                    out_heads = {out, (size_t)heads * mla->value_size, mla->value_size};
     const int team_size = heads * CEIL_DIV(rank, SLAB),
               teams = MIN(CEIL_DIV(tokens, 32), CEIL_DIV(4 * device->multiprocessors, team_size));
-    launch<absorb_queries>(device,
-                           {teams * team_size + tokens, ABSORBING_THREADS,
-                            CEIL_DIV(latent->nope_size, SLAB_ROWS) * sizeof(Slab)},
-                           job, *latent, query_heads, teams);
+    launch<absorb_queries>(
+        device,
+        {teams * team_size + tokens, ABSORBING_THREADS, CEIL_DIV(mla->nope_size, SLAB_ROWS) * sizeof(Slab)},
+        job, *mla, query_heads, teams);
     plan_splits(device, &job);
     attend_to_latents(device, job);
-    expand_results(device, job, latent, out_heads);
-    if (job.staging.room) attend_to_expanded(device, job, latent, query_heads, out_heads);
+    expand_results(device, job, mla, out_heads);
+    if (job.staging.room) attend_to_expanded(device, job, mla, query_heads, out_heads);
 }

@@ -82,9 +82,9 @@ void plan_splits(const CudaDevice *device, MlaJob *job);
 void attend_to_latents(CudaDevice *device, const MlaJob &job);
 
 // latent_values.cu
-void expand_results(CudaDevice *device, const MlaJob &job, const Mla *latent, HeadArray out);
+void expand_results(CudaDevice *device, const MlaJob &job, const Mla *mla, HeadArray out);
 
 // latent_expanded.cu. The staging has no room where no span can be expanded.
-Staging expansion_for(const CudaDevice *device, const MlaJob &job, const Mla *latent);
-void attend_to_expanded(CudaDevice *device, const MlaJob &job, const Mla *latent, HeadArray queries,
+Staging expansion_for(const CudaDevice *device, const MlaJob &job, const Mla *mla);
+void attend_to_expanded(CudaDevice *device, const MlaJob &job, const Mla *mla, HeadArray queries,
                         HeadArray out);

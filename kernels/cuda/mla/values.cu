@@ -5,12 +5,12 @@
 // Where tokens are few, several columns share a token's splits, and are added up after the product.
 #include "kernels/cuda/mla/mla.cuh"
 
-constexpr int COLUMNS = 8, CHUNKS = LATENT_RANK / CHUNK, THREADS = COLUMNS * CHUNKS;
+constexpr int COLUMNS = 8, CHUNKS = MLA_LATENT_SIZE / CHUNK, THREADS = COLUMNS * CHUNKS;
 
 // One head's results for one token: a mean of the latents for each split, and how much that weighs.
 struct Results {
-    const uint4 *means;       // this thread's chunk of the first
-    const float *log_weights; // or null, for a single one
+    const uint4 *partials; // this thread's chunk of the first
+    const float *lse;      // or null, for a single one
     int count;
 
     // The whole warp calls these.
@@ -18,7 +18,7 @@ struct Results {
         if (token >= job.batch.decode_count)
             return {(uint4 *)job.heads().at(token, head) + chunk, nullptr, 1};
         const size_t entry = (size_t)splits.before(job, token) * job.attention.heads + head;
-        return {(uint4 *)(job.work.means + entry * job.rank) + chunk, job.work.log_weights + entry,
+        return {(uint4 *)(job.work.partials + entry * job.rank) + chunk, job.work.lse + entry,
                 splits.of(job.batch.spans[token])};
     }
 
@@ -26,8 +26,8 @@ struct Results {
         float peak = NO_SCORE, weight = 0;
 #pragma unroll 1
         for (int first = lane_id(); first < count; first += 2 * WARP) {
-            const float one = log_weights[first * heads],
-                        other = first + WARP < count ? log_weights[(first + WARP) * heads] : -INFINITY,
+            const float one = lse[first * heads],
+                        other = first + WARP < count ? lse[(first + WARP) * heads] : -INFINITY,
                         higher = fmaxf(peak, fmaxf(one, other));
             weight =
                 weight * exp2_approx(peak - higher) + exp2_approx(one - higher) + exp2_approx(other - higher);
@@ -41,7 +41,7 @@ struct Results {
     __device__ uint4 share_of_blend(const MlaJob &job, int first, int step) const {
         constexpr int AT_ONCE = 5;
         if (first >= count) return {};
-        if (!log_weights) return *means;
+        if (!lse) return *partials;
         const int heads = job.attention.heads, stride = heads * (job.rank / CHUNK);
         float total = 0;
         Eight sum = {};
@@ -52,7 +52,7 @@ struct Results {
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++) {
                 const int own = min(split + i * step, count - 1);
-                chunks[i] = means[own * stride], logs[i] = log_weights[own * heads];
+                chunks[i] = partials[own * stride], logs[i] = lse[own * heads];
             }
             if (split == first) total = log_of_total(heads);
 #pragma unroll
@@ -70,19 +70,18 @@ struct Results {
 // A token has 2^log_shares columns.
 template <int OUTPUTS>
 static __global__ __launch_bounds__(THREADS, OUTPUTS <= 32 ? 2 : 1) void expand_values(
-    const __grid_constant__ MlaJob job, const Mla latent, HeadArray out, int log_shares) {
+    const __grid_constant__ MlaJob job, const Mla mla, HeadArray out, int log_shares) {
     constexpr int PARTS = THREADS / WARP / (OUTPUTS / 16); // warps that share an output's inputs
     constexpr int STEPS = CHUNKS / PARTS / 4;              // of four chunks, by each of them
     // Rows are padded, to spread them over the banks.
-    __shared__ uint4 means[COLUMNS][CHUNKS + 4];
+    __shared__ uint4 partials[COLUMNS][CHUNKS + 4];
     __shared__ float2 sums[PARTS][COLUMNS][OUTPUTS / 2 + 2];
-    const int size = latent.value_size, slabs = CEIL_DIV(size, OUTPUTS), kinds = slabs * job.attention.heads;
+    const int size = mla.value_size, slabs = CEIL_DIV(size, OUTPUTS), kinds = slabs * job.attention.heads;
     const int head = blockIdx.x % kinds / slabs, first_output = blockIdx.x % slabs * OUTPUTS;
     const int lane = lane_id(), part = warp_id() % PARTS, row = warp_id() / PARTS * 16 + lane / 4,
               first_chunk = part * 4 * STEPS + lane % 4;
     pdl_launch_dependents();
-    const Linear values =
-        outputs_of(latent.expand, head * (latent.nope_size + size) + latent.nope_size, size);
+    const Linear values = outputs_of(mla.kv_up, head * (mla.nope_size + size) + mla.nope_size, size);
     // What lies past the edges is a copy of them, and meets zeros or is not stored.
     uint4 weights[2 * STEPS];
     load_weights(values, weights, [&](int i) {
@@ -102,14 +101,14 @@ static __global__ __launch_bounds__(THREADS, OUTPUTS <= 32 ? 2 : 1) void expand_
         pdl_wait();
         if (run.count == 0) return;
         const uint4 share = results.share_of_blend(job, column & (shares - 1), shares);
-        means[column][chunk] = exists ? share : uint4{};
+        partials[column][chunk] = exists ? share : uint4{};
         __syncthreads();
 
         float own[2][4] = {};
 #pragma unroll
         for (int k = 0; k < STEPS; k++) {
             const uint4 upper = weights[2 * k], lower = weights[2 * k + 1],
-                        x = means[lane / 4][first_chunk + 4 * k];
+                        x = partials[lane / 4][first_chunk + 4 * k];
             mma(own[0], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
             mma(own[1], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
         }
@@ -137,17 +136,17 @@ static __global__ __launch_bounds__(THREADS, OUTPUTS <= 32 ? 2 : 1) void expand_
 }
 
 template <int OUTPUTS>
-static void launch_values(CudaDevice *device, const MlaJob &job, const Mla *latent, HeadArray out) {
-    const int kinds = CEIL_DIV(latent->value_size, OUTPUTS) * job.attention.heads,
+static void launch_values(CudaDevice *device, const MlaJob &job, const Mla *mla, HeadArray out) {
+    const int kinds = CEIL_DIV(mla->value_size, OUTPUTS) * job.attention.heads,
               room = MAX(device->multiprocessors / kinds, 1), tokens = job.batch.token_count;
     int log_shares = __builtin_ctz(COLUMNS);
     while (log_shares > 0 && tokens << log_shares > room * COLUMNS) log_shares--;
     const int runs = MIN(CEIL_DIV(tokens << log_shares, COLUMNS), room);
-    launch<expand_values<OUTPUTS>>(device, {runs * kinds, THREADS}, job, *latent, out, log_shares);
+    launch<expand_values<OUTPUTS>>(device, {runs * kinds, THREADS}, job, *mla, out, log_shares);
 }
 
 // Narrow blocks start sooner, since they fit beside others, but each blends the splits again.
-void expand_results(CudaDevice *device, const MlaJob &job, const Mla *latent, HeadArray out) {
+void expand_results(CudaDevice *device, const MlaJob &job, const Mla *mla, HeadArray out) {
     const bool are_few = job.batch.token_count * job.attention.heads <= device->multiprocessors / 2;
-    are_few ? launch_values<32>(device, job, latent, out) : launch_values<128>(device, job, latent, out);
+    are_few ? launch_values<32>(device, job, mla, out) : launch_values<128>(device, job, mla, out);
 }

@@ -5,7 +5,7 @@ typedef struct {
     int heads, kv_heads, head_size, window, block_size;
     bool has_norms;
     bool gated, zero_centred;
-    int unturned;
+    int unrotated_size;
     bool fp8_cache;
 } HeadShape;
 
@@ -38,7 +38,7 @@ static void check_attention(Pair *pair, const HeadShape *shape, const char *mix,
                                {k_gain.on[side], 0.2F, shape->zero_centred},
                                .cache = cache.twin.on[side],
                                .fp8_cache = shape->fp8_cache,
-                               .unturned = shape->unturned,
+                               .unrotated_size = shape->unrotated_size,
                                .gated = shape->gated};
         if (side == GPU) twins_arrive_late(pair, &qkv, 1);
         pair->devices[side]->ops->attend(pair->devices[side], out.on[side], qkv.on[side], &attention,
@@ -50,7 +50,7 @@ static void check_attention(Pair *pair, const HeadShape *shape, const char *mix,
     twin_download(pair, qkv);
 }
 
-// There is room to widen 512 positions, so the last two spans stay in FP8.
+// There is room to dequantize 512 positions, so the last two spans stay in FP8.
 static void check_cramped(Pair *pair) {
     const HeadShape shape = {4, 2, 64, 0, 16, true, .gated = true, .fp8_cache = true};
     const SpanShape spans[] = {{1, 70}, {40, 290}, {1, 0}, {9, 200}, {70, 100}, {3, 3}};
@@ -66,8 +66,8 @@ void test_attention(Pair *pair) {
         {9, 3, 64, 0, 16, .has_norms = false},
         {2, 2, 16, 5, 1, .has_norms = true},
         {20, 1, 256, 250, 4, .has_norms = true},
-        {8, 1, 256, 0, 16, true, .gated = true, .zero_centred = true, .unturned = 192},
-        {3, 3, 48, 0, 2, false, .unturned = 22},
+        {8, 1, 256, 0, 16, true, .gated = true, .zero_centred = true, .unrotated_size = 192},
+        {3, 3, 48, 0, 2, false, .unrotated_size = 22},
         {4, 2, 128, 0, 16, true, .fp8_cache = true},
         {18, 1, 48, 70, 2, false, .fp8_cache = true},
         {2, 1, 256, 0, 4, true, true, true, 192, .fp8_cache = true},
@@ -75,7 +75,7 @@ void test_attention(Pair *pair) {
         {9, 1, 208, 0, 8, true, .gated = true, .fp8_cache = true},
         {32, 8, 128, 0, 16, .has_norms = false},
         {32, 8, 128, 0, 16, false, .fp8_cache = true},
-        {16, 2, 256, 300, 8, true, .gated = true, .unturned = 192},
+        {16, 2, 256, 300, 8, true, .gated = true, .unrotated_size = 192},
         {7, 1, 128, 100, 64, .has_norms = false},
         {4, 4, 96, 0, 256, .has_norms = true},
         {40, 1, 32, 1, 8, .has_norms = false},

@@ -17,7 +17,7 @@ static void randomize_slot(Pair *pair, const DeltaNet *net, char *slot) {
         // The value heads of a group remember the same queries and keys.
         int keys = 2 * net->key_size, width = keys + net->value_size;
         for (int member = 0; member < net->group; member++) {
-            for (int i = 0; i < (net->taps - 1) * width; i++) {
+            for (int i = 0; i < (net->conv_width - 1) * width; i++) {
                 uint64_t own = ~seed + head * net->group + (i % width < keys ? 0 : member);
                 delta_past(net, memories, member)[i] = bf16_from_float(dummy_weight(own, i, 0, 1.7F));
             }
@@ -60,24 +60,24 @@ static void check_states(Pair *pair, const DeltaNet *net, Twin states, float tol
 static void check_delta_net(Pair *pair, DeltaNet net, const char *mix, const SpanShape *spans, int count,
                             int tail) {
     NAME_CASE(pair, "delta net, %s, %d x %d heads of %d x %d, %d taps, tail of %d", mix, net.key_heads,
-              net.group, net.key_size, net.value_size, net.taps, tail);
+              net.group, net.key_size, net.value_size, net.conv_width, tail);
     TwinBatch batch = twin_batch(pair, spans, count, 16, 1);
     size_t tokens = batch.on[CPU].token_count, heads = (size_t)net.key_heads * net.group;
     DeltaWidths widths = delta_widths(&net);
     Twin qkvz = twin_random_bf16(pair, tokens * widths.qkvz, 0, 1.7F),
          ba = twin_random_bf16(pair, tokens * widths.ba, 0, 3);
-    Twin convolution =
-        twin_random_bf16(pair, (widths.qkvz - widths.out) * net.taps, 0, sqrtf(3 / (float)net.taps));
+    Twin convolution = twin_random_bf16(pair, (widths.qkvz - widths.out) * net.conv_width, 0,
+                                        sqrtf(3 / (float)net.conv_width));
     // Some heads forget at once, and others hardly at all.
-    Twin log_rate = twin_random_floats(pair, heads, 6), step_bias = twin_random_floats(pair, heads, 2);
+    Twin a_log = twin_random_floats(pair, heads, 6), dt_bias = twin_random_floats(pair, heads, 2);
     Twin gain = twin_random_bf16(pair, net.value_size, 1, 0.5F),
          out = twin_new(pair, tokens * widths.out, sizeof(Bf16));
     Twin states = twin_new(pair, (size_t)SLOTS_A_SPAN * count * net.key_heads, delta_head_bytes(&net));
     Twin slots = choose_slots(pair, &net, states, spans, count, tail);
     for (Side side = CPU; side <= GPU; side++) {
         net.convolution = convolution.on[side];
-        net.log_rate = log_rate.on[side];
-        net.step_bias = step_bias.on[side];
+        net.a_log = a_log.on[side];
+        net.dt_bias = dt_bias.on[side];
         // About the mean square of what is read. A much smaller one would magnify the errors of small reads.
         net.norm = (RmsNorm){gain.on[side], .epsilon = 0.1F / (float)net.key_size};
         batch.on[side].states = slots.on[side];

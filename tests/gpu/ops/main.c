@@ -14,10 +14,10 @@ int main(int argc, char **argv) {
     const struct {
         const char *name;
         void (*run)(Pair *pair);
-    } groups[] = {{"stream", test_residual_ops}, {"products", test_products},
-                  {"attention", test_attention}, {"sampling", test_sampling},
-                  {"fp8", test_fp8_products},    {"experts", test_experts},
-                  {"delta_net", test_delta_net}, {"latent", test_latent_attention}};
+    } groups[] = {{"residual", test_residual_ops}, {"products", test_products},
+                  {"attention", test_attention},   {"sampling", test_sampling},
+                  {"fp8", test_fp8_products},      {"experts", test_experts},
+                  {"delta_net", test_delta_net},   {"mla", test_mla}};
     const WorkLimits limits = {.tokens = 2048,
                                .spans = 512,
                                .logit_rows = 160,
@@ -30,8 +30,8 @@ int main(int argc, char **argv) {
                                .has_fp8_weights = true,
                                .routing = {.count = MAX_EXPERTS, .chosen = MAX_CHOSEN_EXPERTS},
                                .delta_net = {.key_heads = 16, .group = 3},
-                               .latent_rank = 512,
-                               .query_rank = 1536};
+                               .kv_lora_rank = 512,
+                               .q_lora_rank = 1536};
 
     if (!machine_has_gpu() || !build_has_cuda()) {
         puts("skipped: needs a GPU and a build with CUDA");

@@ -94,6 +94,6 @@ void test_products(Pair *pair);
 void test_fp8_products(Pair *pair);
 void test_experts(Pair *pair);
 void test_delta_net(Pair *pair);
-void test_latent_attention(Pair *pair);
+void test_mla(Pair *pair);
 void test_attention(Pair *pair);
 void test_sampling(Pair *pair);

@@ -1,14 +1,14 @@
-// Multi-head latent attention, over a cache whose unused slots hold NaN.
+// MLA, over a cache whose unused slots hold NaN.
 #include "tests/gpu/ops/cramped.h"
 
 typedef struct {
-    int heads, rank, turned_size, nope_size, value_size, query_rank;
+    int heads, kv_lora_rank, rope_size, nope_size, value_size, q_lora_rank;
     int block_size;
     int span; // of FP8 weights, or 0
     bool fp8_cache;
 } MlaShape;
 
-// The same weights, as the product with a unit matrix shows them. The CPU would widen them again for every
+// The same weights, as a GEMM with the identity shows them. The CPU would dequantize them again for every
 // head of every token, which takes minutes.
 static Linear in_bf16(Pair *pair, Linear linear) {
     if (linear.weight) return linear;
@@ -24,27 +24,26 @@ static Linear in_bf16(Pair *pair, Linear linear) {
     return (Linear){weight, .outputs = linear.outputs, .inputs = linear.inputs};
 }
 
-static void check_latent(Pair *pair, const MlaShape *shape, const char *mix, const SpanShape *spans,
-                         int count) {
-    NAME_CASE(pair, "latent attention, %s, %d heads, rank %d, blocks of %d, span %d, FP8 cache %d", mix,
-              shape->heads, shape->rank, shape->block_size, shape->span, shape->fp8_cache);
+static void check_mla(Pair *pair, const MlaShape *shape, const char *mix, const SpanShape *spans, int count) {
+    NAME_CASE(pair, "MLA, %s, %d heads, kv_lora_rank %d, blocks of %d, span %d, FP8 cache %d", mix,
+              shape->heads, shape->kv_lora_rank, shape->block_size, shape->span, shape->fp8_cache);
     TwinBatch batch = twin_batch(pair, spans, count, shape->block_size, 1);
     size_t tokens = batch.on[CPU].token_count;
-    int cached = shape->rank + shape->turned_size, query_size = shape->nope_size + shape->turned_size,
+    int cached = shape->kv_lora_rank + shape->rope_size, query_size = shape->nope_size + shape->rope_size,
         all_queries = shape->heads * query_size;
     TwinCache cache = twin_cache(pair, &batch, 1, cached, shape->fp8_cache);
     Twin in = twin_random_bf16(
-        pair, tokens * ((shape->query_rank ? shape->query_rank : all_queries) + cached), 0, 1);
-    Twin frequencies = twin_random_floats(pair, shape->turned_size / 2, 1),
-         gain = twin_random_bf16(pair, shape->rank, 0.6F, 0.3F);
-    TwinLinear expand = twin_linear(pair, shape->heads * (shape->nope_size + shape->value_size), shape->rank,
-                                    false, shape->span),
+        pair, tokens * ((shape->q_lora_rank ? shape->q_lora_rank : all_queries) + cached), 0, 1);
+    Twin frequencies = twin_random_floats(pair, shape->rope_size / 2, 1),
+         gain = twin_random_bf16(pair, shape->kv_lora_rank, 0.6F, 0.3F);
+    TwinLinear kv_up = twin_linear(pair, shape->heads * (shape->nope_size + shape->value_size),
+                                   shape->kv_lora_rank, false, shape->span),
                query_up = {0};
-    expand.on[CPU] = in_bf16(pair, expand.on[CPU]);
+    kv_up.on[CPU] = in_bf16(pair, kv_up.on[CPU]);
     Twin query_gain = {0};
-    if (shape->query_rank) {
-        query_up = twin_linear(pair, all_queries, shape->query_rank, false, shape->span);
-        query_gain = twin_random_bf16(pair, shape->query_rank, 0.7F, 0.3F);
+    if (shape->q_lora_rank) {
+        query_up = twin_linear(pair, all_queries, shape->q_lora_rank, false, shape->span);
+        query_gain = twin_random_bf16(pair, shape->q_lora_rank, 0.7F, 0.3F);
     }
     Twin queries = twin_new(pair, tokens * all_queries, sizeof(Bf16)),
          out = twin_new(pair, tokens * shape->heads * shape->value_size, sizeof(Bf16));
@@ -52,24 +51,25 @@ static void check_latent(Pair *pair, const MlaShape *shape, const char *mix, con
         // Scores with a deviation near 2, so that a few keys dominate and a lost one shows.
         Attention attention = {shape->heads,
                                1,
-                               shape->turned_size,
+                               shape->rope_size,
                                .scale = 6 / sqrtf((float)query_size),
                                .frequencies = frequencies.on[side],
                                .rope_gain = 1.1F,
                                .cache = cache.twin.on[side],
                                .fp8_cache = shape->fp8_cache};
-        Mla latent = {shape->nope_size,
-                      shape->value_size,
-                      {gain.on[side], .epsilon = 0.1F},
-                      expand.on[side],
-                      {query_gain.on[side], .epsilon = 0.2F},
-                      query_up.on[side]};
+        Mla mla = {shape->nope_size,
+                   shape->value_size,
+                   {gain.on[side], .epsilon = 0.1F},
+                   kv_up.on[side],
+                   {query_gain.on[side], .epsilon = 0.2F},
+                   query_up.on[side]};
         if (side == GPU) twins_arrive_late(pair, &in, 1);
         pair->devices[side]->ops->mla(pair->devices[side], out.on[side], queries.on[side], in.on[side],
-                                      &attention, &latent, &batch.on[side]);
+                                      &attention, &mla, &batch.on[side]);
     }
     check_cache(pair, &cache);
-    // Beside the softmax's weights, the GPU rounds the absorbed queries and the result in the latent space.
+    // Beside the softmax's probabilities, the GPU rounds the absorbed queries and the result in the latent
+    // space.
     check_bf16(pair, "out", out, BF16_STEP, 2 * BF16_STEP);
     twin_download(pair, in);
     twin_download(pair, queries);
@@ -80,12 +80,12 @@ static void check_cramped(Pair *pair) {
     const MlaShape shape = {2, 64, 64, 128, 128, 0, 8, .span = 64};
     const SpanShape spans[] = {{1, 40}, {192, 500}, {3, 9}, {192, 600}};
     Pair cramped = cramped_pair(
-        pair, &(WorkLimits){.tokens = 450, .spans = 4, .heads = 2, .head_size = 64, .latent_rank = 64});
-    check_latent(&cramped, &shape, "cramped", spans, COUNT_OF(spans));
+        pair, &(WorkLimits){.tokens = 450, .spans = 4, .heads = 2, .head_size = 64, .kv_lora_rank = 64});
+    check_mla(&cramped, &shape, "cramped", spans, COUNT_OF(spans));
     cramped.devices[GPU]->ops->close(cramped.devices[GPU]);
 }
 
-void test_latent_attention(Pair *pair) {
+void test_mla(Pair *pair) {
     check_cramped(pair);
     const MlaShape shapes[] = {
         {3, 512, 64, 128, 128, 0, .block_size = 16},
@@ -107,14 +107,14 @@ void test_latent_attention(Pair *pair) {
     for (size_t i = 0; i < COUNT_OF(crowd); i++)
         crowd[i] = (SpanShape){1, random_between(&pair->random, 1, i % 20 ? 70 : 1500)};
 
-#define CHECK_MIX(mix) check_latent(pair, &shapes[i], #mix, mix, COUNT_OF(mix))
+#define CHECK_MIX(mix) check_mla(pair, &shapes[i], #mix, mix, COUNT_OF(mix))
     for (size_t i = 0; i < (pair->quick ? 5 : COUNT_OF(shapes)); i++) {
         CHECK_MIX(first_token);
         CHECK_MIX(padding);
         CHECK_MIX(one_stream);
         CHECK_MIX(edges);
-        if (!pair->without_library || !shapes[i].query_rank) CHECK_MIX(mixed);
-        if (!pair->without_library || !shapes[i].query_rank) CHECK_MIX(long_spans);
+        if (!pair->without_library || !shapes[i].q_lora_rank) CHECK_MIX(mixed);
+        if (!pair->without_library || !shapes[i].q_lora_rank) CHECK_MIX(long_spans);
         if (i == 0 || !pair->quick) CHECK_MIX(crowd);
         if (pair->quick) continue;
         CHECK_MIX(long_stream);

@@ -1,6 +1,7 @@
-// The host sends a greeting with a random challenge. The guest answers with its own challenge and a proof,
-// which is an HMAC of its role and both challenges. If that is right, the host sends its own proof.
-#include "engine/nodes/door.h"
+// The first node sends a greeting with a random challenge. The joining node answers with its own challenge
+// and a proof, which is an HMAC of its role and both challenges. If that is right, the first node sends its
+// own proof.
+#include "engine/nodes/handshake.h"
 
 #include <errno.h>
 #include <ifaddrs.h>
@@ -15,7 +16,7 @@
 #include "engine/link/channel.h"
 
 enum { CHALLENGE_BYTES = 32, PROOF_BYTES = crypto_auth_hmacsha256_BYTES, NAME_BYTES = 96 };
-enum { MOST_GUESTS = 128, MOST_WARNINGS = 16, ANSWER_SECONDS = 5, RETRY_MICROSECONDS = 100000 };
+enum { MOST_CONNECTIONS = 128, MOST_WARNINGS = 16, ANSWER_SECONDS = 5, RETRY_MICROSECONDS = 100000 };
 static const char MAGIC[16] = "lockstep nodes";
 
 typedef struct {
@@ -33,13 +34,13 @@ typedef struct {
     Greeting greeting;
     Reply reply;
     size_t received;
-} Guest;
+} Connection;
 
-struct Door {
+struct Listener {
     const char *key;
     int socket;
     char name[NAME_BYTES];
-    Guest guests[MOST_GUESTS]; // a ring, in which a newcomer takes the place of the oldest
+    Connection connections[MOST_CONNECTIONS]; // a ring, in which a newcomer takes the place of the oldest
     size_t arrivals;
     int warnings;
 };
@@ -96,7 +97,7 @@ void socket_interface(int socket, char name[16]) {
     freeifaddrs(all);
 }
 
-// The host.
+// The first node.
 
 static int listen_on(const struct addrinfo *address) {
     int listener = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
@@ -110,106 +111,109 @@ static int listen_on(const struct addrinfo *address) {
     return -1;
 }
 
-Door *door_open(const NodeOptions *options, Error *error) {
+Listener *listener_open(const NodeOptions *options, Error *error) {
     struct addrinfo *found = resolve(options, error);
     if (!found) return NULL;
-    Door *door = NEW(Door, 1);
-    *door = (Door){options->key, .socket = -1};
-    for (int i = 0; i < MOST_GUESTS; i++) door->guests[i].socket = -1;
-    for (const struct addrinfo *address = found; address && door->socket < 0; address = address->ai_next) {
-        write_host(address->ai_addr, door->name);
-        snprintf(strchr(door->name, '\0'), 16, " port %d", options->port);
-        door->socket = listen_on(address);
+    Listener *listener = NEW(Listener, 1);
+    *listener = (Listener){options->key, .socket = -1};
+    for (int i = 0; i < MOST_CONNECTIONS; i++) listener->connections[i].socket = -1;
+    for (const struct addrinfo *address = found; address && listener->socket < 0;
+         address = address->ai_next) {
+        write_host(address->ai_addr, listener->name);
+        snprintf(strchr(listener->name, '\0'), 16, " port %d", options->port);
+        listener->socket = listen_on(address);
     }
-    if (door->socket < 0) {
-        error_set(error, "cannot listen for the other nodes on %s: %s; %s", door->name, strerror(errno),
+    if (listener->socket < 0) {
+        error_set(error, "cannot listen for the other nodes on %s: %s; %s", listener->name, strerror(errno),
                   errno == EADDRINUSE ? "give all nodes another --master-port"
                                       : "--master-addr must be an address of node 0");
-        free(door);
-        door = NULL;
+        free(listener);
+        listener = NULL;
     }
     freeaddrinfo(found);
     // Debian maps a machine's own name to 127.0.1.1.
-    if (door && strncmp(door->name, "127.", 4) == 0 && strncmp(options->address, "127.", 4) != 0 &&
+    if (listener && strncmp(listener->name, "127.", 4) == 0 && strncmp(options->address, "127.", 4) != 0 &&
         strcmp(options->address, "localhost") != 0)
         log_warning("%s is %s here, which no other machine can reach: for those, give node 0's IP address as "
                     "--master-addr",
-                    options->address, door->name);
-    return door;
+                    options->address, listener->name);
+    return listener;
 }
 
-static void dismiss(Guest *guest) {
-    if (guest->socket >= 0) close(guest->socket);
-    guest->socket = -1;
+static void disconnect(Connection *connection) {
+    if (connection->socket >= 0) close(connection->socket);
+    connection->socket = -1;
 }
 
-void door_close(Door *door) {
-    for (int i = 0; i < MOST_GUESTS; i++) dismiss(&door->guests[i]);
-    close(door->socket);
-    free(door);
+void listener_close(Listener *listener) {
+    for (int i = 0; i < MOST_CONNECTIONS; i++) disconnect(&listener->connections[i]);
+    close(listener->socket);
+    free(listener);
 }
 
-const char *door_address(const Door *door) {
-    return door->name;
+const char *listener_address(const Listener *listener) {
+    return listener->name;
 }
 
-static void greet(Door *door) {
+static void greet(Listener *listener) {
     struct sockaddr_storage address = {0};
-    int socket = accept4(door->socket, (struct sockaddr *)&address, &(socklen_t){sizeof address},
+    int socket = accept4(listener->socket, (struct sockaddr *)&address, &(socklen_t){sizeof address},
                          SOCK_CLOEXEC | SOCK_NONBLOCK);
     if (socket < 0) return;
-    Guest *guest = &door->guests[door->arrivals++ % MOST_GUESTS];
-    dismiss(guest);
-    *guest = (Guest){.socket = socket};
-    write_host((struct sockaddr *)&address, guest->name);
-    memcpy(guest->greeting.magic, MAGIC, sizeof MAGIC);
-    randombytes_buf(guest->greeting.challenge, CHALLENGE_BYTES);
-    send(socket, &guest->greeting, sizeof guest->greeting, MSG_NOSIGNAL);
+    Connection *connection = &listener->connections[listener->arrivals++ % MOST_CONNECTIONS];
+    disconnect(connection);
+    *connection = (Connection){.socket = socket};
+    write_host((struct sockaddr *)&address, connection->name);
+    memcpy(connection->greeting.magic, MAGIC, sizeof MAGIC);
+    randombytes_buf(connection->greeting.challenge, CHALLENGE_BYTES);
+    send(socket, &connection->greeting, sizeof connection->greeting, MSG_NOSIGNAL);
 }
 
 // Whether it has now shown the key.
-static bool hear(Door *door, Guest *guest) {
-    ssize_t count = recv(guest->socket, (char *)&guest->reply + guest->received,
-                         sizeof guest->reply - guest->received, 0);
-    if (count <= 0) dismiss(guest);
-    if (count <= 0 || (guest->received += count) < sizeof guest->reply) return false;
-    unsigned char proof[PROOF_BYTES] = {0}; // which tells a guest with another key so
-    bool is_ours = is_proof(guest->reply.proof, door->key, "guest", &guest->greeting, &guest->reply);
-    if (is_ours) prove(proof, door->key, "host", &guest->greeting, &guest->reply);
-    send(guest->socket, proof, sizeof proof, MSG_NOSIGNAL);
+static bool hear(Listener *listener, Connection *connection) {
+    ssize_t count = recv(connection->socket, (char *)&connection->reply + connection->received,
+                         sizeof connection->reply - connection->received, 0);
+    if (count <= 0) disconnect(connection);
+    if (count <= 0 || (connection->received += count) < sizeof connection->reply) return false;
+    unsigned char proof[PROOF_BYTES] = {0}; // which tells a node with another key so
+    bool is_ours =
+        is_proof(connection->reply.proof, listener->key, "guest", &connection->greeting, &connection->reply);
+    if (is_ours) prove(proof, listener->key, "host", &connection->greeting, &connection->reply);
+    send(connection->socket, proof, sizeof proof, MSG_NOSIGNAL);
     if (is_ours) return true;
-    if (door->warnings++ < MOST_WARNINGS)
-        log_warning("%s was turned away, since it does not hold this LOCKSTEP_CLUSTER_KEY", guest->name);
-    dismiss(guest);
+    if (listener->warnings++ < MOST_WARNINGS)
+        log_warning("%s was turned away, since it does not hold this LOCKSTEP_CLUSTER_KEY", connection->name);
+    disconnect(connection);
     return false;
 }
 
-int door_admit(Door *door, double seconds) {
-    struct pollfd interests[MOST_GUESTS + 1] = {[MOST_GUESTS] = {door->socket, POLLIN, 0}};
-    for (int i = 0; i < MOST_GUESTS; i++) interests[i] = (struct pollfd){door->guests[i].socket, POLLIN, 0};
+int listener_accept(Listener *listener, double seconds) {
+    struct pollfd interests[MOST_CONNECTIONS + 1] = {[MOST_CONNECTIONS] = {listener->socket, POLLIN, 0}};
+    for (int i = 0; i < MOST_CONNECTIONS; i++)
+        interests[i] = (struct pollfd){listener->connections[i].socket, POLLIN, 0};
     poll(interests, COUNT_OF(interests), poll_milliseconds(seconds));
-    for (int i = 0; i < MOST_GUESTS; i++) {
-        if (!interests[i].revents || !hear(door, &door->guests[i])) continue;
-        door->guests[i].socket = -1;
+    for (int i = 0; i < MOST_CONNECTIONS; i++) {
+        if (!interests[i].revents || !hear(listener, &listener->connections[i])) continue;
+        listener->connections[i].socket = -1;
         return interests[i].fd;
     }
-    if (interests[MOST_GUESTS].revents) greet(door);
+    if (interests[MOST_CONNECTIONS].revents) greet(listener);
     return -1;
 }
 
-// A guest.
+// A joining node.
 
-typedef enum { ENTERED, UNANSWERED, REFUSED } Attempt;
+typedef enum { CONNECTED, UNANSWERED, REFUSED } Attempt;
 
 static bool receive(int socket, void *bytes, size_t size) {
     errno = ECONNRESET; // if it only ends
     return recv(socket, bytes, size, MSG_WAITALL) == (ssize_t)size;
 }
 
-static Attempt knock(int socket, const struct addrinfo *address, const char *key, Error *error) {
-    struct timeval patience = {.tv_sec = ANSWER_SECONDS};
-    setsockopt(socket, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience); // which bounds connect too
-    setsockopt(socket, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+static Attempt shake_hands(int socket, const struct addrinfo *address, const char *key, Error *error) {
+    struct timeval timeout = {.tv_sec = ANSWER_SECONDS};
+    setsockopt(socket, SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout); // which bounds connect too
+    setsockopt(socket, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
     Greeting greeting;
     Reply reply;
     unsigned char proof[PROOF_BYTES];
@@ -224,7 +228,7 @@ static Attempt knock(int socket, const struct addrinfo *address, const char *key
         send(socket, &reply, sizeof reply, MSG_NOSIGNAL);
         if (receive(socket, proof, sizeof proof)) {
             error_set(error, "it holds another LOCKSTEP_CLUSTER_KEY; give all nodes the same");
-            return is_proof(proof, key, "host", &greeting, &reply) ? ENTERED : REFUSED;
+            return is_proof(proof, key, "host", &greeting, &reply) ? CONNECTED : REFUSED;
         }
     }
     error_set(error, "%s", errno == EAGAIN || errno == EINPROGRESS ? "no answer" : strerror(errno));
@@ -232,26 +236,26 @@ static Attempt knock(int socket, const struct addrinfo *address, const char *key
 }
 
 // Tries each of the name's addresses once. A cluster may publish the name only once the first node runs.
-static Attempt try_to_enter(const NodeOptions *options, int *entered, Error *error) {
+static Attempt try_to_connect(const NodeOptions *options, int *connected, Error *error) {
     struct addrinfo *found = resolve(options, error);
     Attempt attempt = UNANSWERED;
     for (const struct addrinfo *address = found; address && attempt == UNANSWERED;
          address = address->ai_next) {
-        *entered = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
-        attempt = knock(*entered, address, options->key, error);
-        if (attempt != ENTERED) close(*entered);
+        *connected = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+        attempt = shake_hands(*connected, address, options->key, error);
+        if (attempt != CONNECTED) close(*connected);
     }
     if (found) freeaddrinfo(found);
     return attempt;
 }
 
-int door_enter(const NodeOptions *options, Error *error) {
+int connect_to_first_node(const NodeOptions *options, Error *error) {
     double deadline = clock_seconds() + options->seconds;
-    int entered = -1;
+    int connected = -1;
     Attempt attempt;
-    while ((attempt = try_to_enter(options, &entered, error)) == UNANSWERED && clock_seconds() < deadline)
+    while ((attempt = try_to_connect(options, &connected, error)) == UNANSWERED && clock_seconds() < deadline)
         usleep(RETRY_MICROSECONDS);
-    if (attempt == ENTERED) return entered;
+    if (attempt == CONNECTED) return connected;
     if (attempt == REFUSED) {
         error_prefix(error, "cannot join node 0 at %.200s port %d", options->address, options->port);
     } else {

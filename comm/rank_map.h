@@ -17,15 +17,15 @@ typedef struct {
 
 typedef struct {
     DeviceKind device;
-    MachineFacts facts;            // of all ranks, and of only the GPUs that they take
-    RankPlacement seats[MAX_GPUS]; // only the ordinal, and what group_place adds
-    int cores[MAX_GPUS];           // by rank, as in NodeFacts
-} Group;
+    MachineFacts facts;                 // of all ranks, and of only the GPUs that they take
+    RankPlacement placements[MAX_GPUS]; // only the ordinal, and what rank_map_place adds
+    int cores[MAX_GPUS];                // by rank, as in NodeFacts
+} RankMap;
 
 // Ranks are dealt to the nodes in order. Where a node lists no GPUs for them, they take the first that it
 // sees and that no earlier node has taken. An error names the node that cannot run its ranks.
-bool group_join(Group *group, const NodeFacts *nodes, int node_count, Error *error);
+bool rank_map_join(RankMap *map, const NodeFacts *nodes, int node_count, Error *error);
 // The facts of one engine's ranks.
-void group_select(const Group *group, int first_rank, int rank_count, int stages, MachineFacts *facts);
+void rank_map_select(const RankMap *map, int first_rank, int rank_count, int stages, MachineFacts *facts);
 // Completes what place_rank made of those.
-void group_place(const Group *group, int first_rank, int rank_count, int rank, RankPlacement *placement);
+void rank_map_place(const RankMap *map, int first_rank, int rank_count, int rank, RankPlacement *placement);

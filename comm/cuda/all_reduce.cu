@@ -1,4 +1,6 @@
-// Our own collectives: ranks write into each other's mailboxes and poll their own. Bound by latency.
+// The custom all-reduce, one-shot and two-shot, fused with the residual's add and RMSNorm; and the
+// all-gather. Ranks push into each other's buffers and poll their own. As in Lamport-style all-reduces, the
+// data is its own flag (polling.cuh), so there is no barrier. Bound by latency.
 //
 // Block b of every rank forms channel b, which moves one row a round through slots of its own, a thread a
 // chunk. Rounds alternate between two sets of slots. No rank can finish a round before all have begun it,
@@ -13,27 +15,27 @@ extern "C" {
 
 constexpr int THREADS = 512;
 
-struct MailboxTransport : Transport {
-    Mailboxes mailboxes;
+struct CustomTransport : Transport {
+    PeerBuffers buffers;
     int slot_chunks;
-    bool two_shots;
-    Link::Watch *watch;
+    bool two_shot;
+    TransportSetup::Watchdog *watchdog;
 };
 
-// A mailbox is [channels, 2 sets, senders, slot_chunks], and then each channel's number of rounds.
-static __host__ __device__ size_t mailbox_chunks(const Mailboxes &mailboxes, int slot_chunks) {
-    return (size_t)mailboxes.channels * 2 * mailboxes.rank_count * slot_chunks;
+// A rank's buffer is [channels, 2 sets, senders, slot_chunks], and then each channel's number of rounds.
+static __host__ __device__ size_t buffer_chunks(const PeerBuffers &buffers, int slot_chunks) {
+    return (size_t)buffers.channels * 2 * buffers.rank_count * slot_chunks;
 }
 
 // One block's end of its channel. It polls AT_ONCE senders together.
 template <int AT_ONCE>
 struct Channel {
-    const MailboxTransport &transport;
+    const CustomTransport &transport;
     const int rank, ranks;
     unsigned round;
 
-    __device__ Channel(const MailboxTransport &transport)
-        : transport(transport), rank(transport.mailboxes.rank), ranks(transport.mailboxes.rank_count) {
+    __device__ Channel(const CustomTransport &transport)
+        : transport(transport), rank(transport.buffers.rank), ranks(transport.buffers.rank_count) {
         // Only now, or a chain of these kernels would fill a GPU that ranks share with blocks that wait.
         pdl_wait();
         pdl_launch_dependents();
@@ -41,12 +43,12 @@ struct Channel {
     }
 
     __device__ volatile unsigned &rounds() const {
-        return ((unsigned *)((uint4 *)transport.mailboxes.of[rank] +
-                             mailbox_chunks(transport.mailboxes, transport.slot_chunks)))[blockIdx.x];
+        return ((unsigned *)((uint4 *)transport.buffers.of[rank] +
+                             buffer_chunks(transport.buffers, transport.slot_chunks)))[blockIdx.x];
     }
 
     __device__ uint4 *slot(int receiver, int sender, int chunk) const {
-        return (uint4 *)transport.mailboxes.of[receiver] +
+        return (uint4 *)transport.buffers.of[receiver] +
                (((blockIdx.x * 2 + round % 2) * ranks + sender) * transport.slot_chunks + chunk);
     }
 
@@ -63,12 +65,12 @@ struct Channel {
     }
 
     // Looks at the clock once in many spins. `since` starts as 0.
-    __device__ bool is_patient(unsigned spins, uint64_t &since) const {
+    __device__ bool is_within_timeout(unsigned spins, uint64_t &since) const {
         if (spins % 1024) return true;
         const uint64_t now = nanoseconds();
         if (!since) since = now;
-        if ((int64_t)(now - since) > 1e9F * transport.watch->patience) transport.watch->stalled = 1;
-        return !transport.watch->stalled;
+        if ((int64_t)(now - since) > 1e9F * transport.watchdog->timeout) transport.watchdog->stalled = 1;
+        return !transport.watchdog->stalled;
     }
 
     // Calls take(sender, value) for the senders from `begin` up to `end`, in order; ours is `own`.
@@ -89,7 +91,7 @@ struct Channel {
                 }
 #pragma unroll
                 for (const uint4 &v : values) largest = max(largest, largest_word(v));
-                if (largest != EMPTY || !is_patient(spins, since)) break;
+                if (largest != EMPTY || !is_within_timeout(spins, since)) break;
             }
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++) {
@@ -102,39 +104,40 @@ struct Channel {
     // The emptied slots must be seen before anything that we send next. In the GPU's own memory, the end of
     // the kernel sees to that.
     __device__ void end_round(bool is_last) {
-        if (!is_last || transport.mailboxes.in_host_memory) __threadfence_system();
+        if (!is_last || transport.buffers.in_host_memory) __threadfence_system();
         __syncthreads();
         round++;
         if (is_last && threadIdx.x == 0) rounds() = round;
     }
 };
 
-// With two shots, one rank sums each run of chunks and tells the others.
-template <int AT_ONCE, bool TWO_SHOTS, bool ZERO_CENTRED>
+// Two-shot is a reduce-scatter and an all-gather: each warp's chunks have one reducer, which sends the others
+// the sum.
+template <int AT_ONCE, bool TWO_SHOT, bool ZERO_CENTRED>
 static __global__
-__launch_bounds__(THREADS) void sum_add_norm(const __grid_constant__ MailboxTransport transport,
-                                             Residual residual, const Bf16 *term, RmsNorm norm) {
+__launch_bounds__(THREADS) void all_reduce_kernel(const __grid_constant__ CustomTransport transport,
+                                                  Residual residual, const Bf16 *partial, RmsNorm norm) {
     Channel<AT_ONCE> channel(transport);
-    auto summer_of = [&](unsigned chunk) {
-        return TWO_SHOTS ? (int)(chunk / WARP % channel.ranks) : channel.rank;
+    auto reducer_of = [&](unsigned chunk) {
+        return TWO_SHOT ? (int)(chunk / WARP % channel.ranks) : channel.rank;
     };
     for (int row = blockIdx.x; row < residual.rows; row += gridDim.x) {
         const size_t start = (size_t)row * residual.hidden_size;
-        auto own = [&](int chunk) { return sendable(((const uint4 *)(term + start))[chunk]); };
+        auto own = [&](int chunk) { return sendable(((const uint4 *)(partial + start))[chunk]); };
 #pragma unroll 1
         for (int chunk = threadIdx.x; chunk < residual.hidden_size / CHUNK; chunk += blockDim.x) {
-            if (!TWO_SHOTS) channel.send_to_all(chunk, own(chunk));
-            if (summer_of(chunk) != channel.rank) channel.send(summer_of(chunk), chunk, own(chunk));
+            if (!TWO_SHOT) channel.send_to_all(chunk, own(chunk));
+            if (reducer_of(chunk) != channel.rank) channel.send(reducer_of(chunk), chunk, own(chunk));
         }
         add_rmsnorm_row<ZERO_CENTRED>(residual.normed + start, residual.values + start, residual.hidden_size,
                                       norm, true, [&](int chunk) {
-                                          const int summer = summer_of(chunk);
-                                          const bool is_ours = summer == channel.rank;
+                                          const int reducer = reducer_of(chunk);
+                                          const bool is_ours = reducer == channel.rank;
                                           Eight sum = {};
                                           channel.receive(
-                                              is_ours ? 0 : summer, is_ours ? channel.ranks : summer + 1,
+                                              is_ours ? 0 : reducer, is_ours ? channel.ranks : reducer + 1,
                                               chunk, own(chunk), [&](int, uint4 value) { sum.add(value); });
-                                          if (TWO_SHOTS && is_ours)
+                                          if (TWO_SHOT && is_ours)
                                               channel.send_to_all(chunk, sendable(sum.packed()));
                                           return sum.packed();
                                       });
@@ -144,8 +147,8 @@ __launch_bounds__(THREADS) void sum_add_norm(const __grid_constant__ MailboxTran
 
 // A round moves a slot's worth of the parts, taken as one flat array.
 static __global__
-__launch_bounds__(THREADS) void all_gather(const __grid_constant__ MailboxTransport transport,
-                                           Gather gather) {
+__launch_bounds__(THREADS) void all_gather_kernel(const __grid_constant__ CustomTransport transport,
+                                                  AllGather gather) {
     Channel<4> channel(transport);
     const int count = gather.rows * gather.part_width, slot_values = 4 * transport.slot_chunks,
               stride = gridDim.x * slot_values;
@@ -171,58 +174,58 @@ __launch_bounds__(THREADS) void all_gather(const __grid_constant__ MailboxTransp
     }
 }
 
-static Grid grid_for(const MailboxTransport &transport, int rounds) {
-    return {MIN(rounds, transport.mailboxes.channels), THREADS};
+static Grid grid_for(const CustomTransport &transport, int rounds) {
+    return {MIN(rounds, transport.buffers.channels), THREADS};
 }
 
-static void mailbox_add_norm(Transport *base, Residual *residual, Bf16 *term, const RmsNorm *norm) {
-    const MailboxTransport &transport = *(MailboxTransport *)base;
+static void custom_all_reduce(Transport *base, Residual *residual, Bf16 *partial, const RmsNorm *norm) {
+    const CustomTransport &transport = *(CustomTransport *)base;
     INVARIANT(residual->hidden_size <= transport.slot_chunks * CHUNK);
     residual->deferred = {};
-    auto run = [&](auto at_once, auto two_shots) {
+    auto run = [&](auto at_once, auto two_shot) {
         with_flag(norm->zero_centred, [&](auto centred) {
-            launch<sum_add_norm<decltype(at_once)::value, decltype(two_shots)::value, centred()>>(
-                cuda_of(base->device), grid_for(transport, residual->rows), transport, *residual, term,
+            launch<all_reduce_kernel<decltype(at_once)::value, decltype(two_shot)::value, centred()>>(
+                cuda_of(base->device), grid_for(transport, residual->rows), transport, *residual, partial,
                 *norm);
         });
     };
-    int ranks = transport.mailboxes.rank_count;
-    if (transport.two_shots) return run(constant<8>, constant<true>);
+    int ranks = transport.buffers.rank_count;
+    if (transport.two_shot) return run(constant<8>, constant<true>);
     ranks <= 2   ? run(constant<2>, constant<false>)
     : ranks <= 4 ? run(constant<4>, constant<false>)
                  : run(constant<8>, constant<false>);
 }
 
-static void mailbox_gather(Transport *base, const Gather *gather) {
-    const MailboxTransport &transport = *(MailboxTransport *)base;
+static void custom_all_gather(Transport *base, const AllGather *gather) {
+    const CustomTransport &transport = *(CustomTransport *)base;
     int rounds = CEIL_DIV(gather->rows * gather->part_width, 4 * transport.slot_chunks);
-    launch<all_gather>(cuda_of(base->device), grid_for(transport, rounds), transport, *gather);
+    launch<all_gather_kernel>(cuda_of(base->device), grid_for(transport, rounds), transport, *gather);
 }
 
-// A slot holds a row of the stream, and is never so small that a gather takes many rounds.
+// A slot holds a row of the residual, and is never so small that a gather takes many rounds.
 static int slot_chunks_for(int width) {
     return MAX(width / CHUNK, THREADS);
 }
 
-size_t mailbox_bytes(const Mailboxes *mailboxes, int width) {
-    return (mailbox_chunks(*mailboxes, slot_chunks_for(width)) + ROUND_UP(mailboxes->channels, WARP)) *
+size_t peer_buffer_bytes(const PeerBuffers *buffers, int width) {
+    return (buffer_chunks(*buffers, slot_chunks_for(width)) + ROUND_UP(buffers->channels, WARP)) *
            sizeof(uint4);
 }
 
-void mailbox_clear(const Link *link, const Mailboxes *mailboxes) {
-    cudaStream_t stream = cuda_of(link->device)->stream;
-    CUDA_CHECK(cudaMemsetAsync(mailboxes->of[mailboxes->rank], EMPTY_BYTE,
-                               mailbox_bytes(mailboxes, link->width), stream));
+void peer_buffer_clear(const TransportSetup *setup, const PeerBuffers *buffers) {
+    cudaStream_t stream = cuda_of(setup->device)->stream;
+    CUDA_CHECK(cudaMemsetAsync(buffers->of[buffers->rank], EMPTY_BYTE,
+                               peer_buffer_bytes(buffers, setup->width), stream));
     CUDA_CHECK(cudaStreamSynchronize(stream));
 }
 
-Transport *mailbox_transport(const Link *link, const Mailboxes *mailboxes, bool two_shots) {
-    MailboxTransport *transport = NEW(MailboxTransport, 1);
+Transport *custom_transport(const TransportSetup *setup, const PeerBuffers *buffers, bool two_shot) {
+    CustomTransport *transport = NEW(CustomTransport, 1);
     auto close = [](Transport *closed) { free(closed); };
-    *transport = {{mailbox_add_norm, mailbox_gather, close, link->device},
-                  *mailboxes,
-                  slot_chunks_for(link->width),
-                  two_shots,
-                  link->watch};
+    *transport = {{custom_all_reduce, custom_all_gather, close, setup->device},
+                  *buffers,
+                  slot_chunks_for(setup->width),
+                  two_shot,
+                  setup->watchdog};
     return transport;
 }

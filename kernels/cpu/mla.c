@@ -1,14 +1,14 @@
-// Multi-head latent attention with absorbed weights: queries are carried into the latent space and results
-// out of it, so that keys and values are never expanded.
+// MLA (multi-head latent attention) with absorbed weights: queries are carried into the latent space and
+// results out of it, so that keys and values are never expanded.
 #include "base/numbers.h"
 #include "kernels/cpu/cache.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/vector.h"
 
-enum { MAX_CACHED = MAX_LATENT_RANK + MAX_HEAD_SIZE };
+enum { MAX_CACHED = MAX_LORA_RANK + MAX_HEAD_SIZE };
 
 static void normalize(Bf16 *out, const Bf16 *in, int size, const RmsNorm *norm) {
-    float values[MAX_LATENT_RANK] = {0};
+    float values[MAX_LORA_RANK] = {0};
     for (int i = 0; i < size; i++) values[i] = bf16_to_float(in[i]);
     cpu_normalize(out, values, size, norm);
 }
@@ -42,22 +42,23 @@ typedef struct {
     Bf16 *query, *out;
     int head, position;
     const int32_t *blocks; // the sequence's table
-} Head;
+} TokenHead;
 
-VECTORIZED static void attend_head(const Head *head, const Attention *attention, const Mla *latent,
+VECTORIZED static void attend_head(const TokenHead *head, const Attention *attention, const Mla *mla,
                                    const Pages *pages) {
-    int rank = latent->expand.inputs, plain = latent->nope_size;
-    size_t first_output = (size_t)head->head * (plain + latent->value_size);
+    int latent_size = mla->kv_up.inputs, nope_size = mla->nope_size;
+    size_t first_output = (size_t)head->head * (nope_size + mla->value_size);
     float query[MAX_CACHED] = {0};
-    for (int i = 0; i < plain; i++) {
+    for (int i = 0; i < nope_size; i++) {
         float value = bf16_to_float(head->query[i]);
-        for (int j = 0; j < rank; j++) query[j] += value * weight_at(&latent->expand, first_output + i, j);
+        for (int j = 0; j < latent_size; j++) query[j] += value * weight_at(&mla->kv_up, first_output + i, j);
     }
-    rotate(head->query + plain, attention, head->position);
-    for (int i = 0; i < attention->head_size; i++) query[rank + i] = bf16_to_float(head->query[plain + i]);
+    rotate(head->query + nope_size, attention, head->position);
+    for (int i = 0; i < attention->head_size; i++)
+        query[latent_size + i] = bf16_to_float(head->query[nope_size + i]);
 
-    // Weights are exp(score - best), and what was summed fades when the best score rises.
-    float best = -INFINITY, total = 0, sum[MAX_LATENT_RANK] = {0};
+    // Online softmax: what was summed is rescaled when the best score rises.
+    float best = -INFINITY, total = 0, sum[MAX_LORA_RANK] = {0};
     for (int at = 0; at <= head->position; at++) {
         Bf16 spare[MAX_CACHED];
         const Bf16 *cached =
@@ -66,64 +67,64 @@ VECTORIZED static void attend_head(const Head *head, const Attention *attention,
         best = MAX(best, score);
         float fade = expf(before - best), weight = expf(score - best);
         total = total * fade + weight;
-        for (int j = 0; j < rank; j += LANES)
+        for (int j = 0; j < latent_size; j += LANES)
             *(Floats *)(sum + j) = *(Floats *)(sum + j) * fade + weight * widen(cached + j);
     }
-    for (int i = 0; i < latent->value_size; i++) {
+    for (int i = 0; i < mla->value_size; i++) {
         float value = 0;
-        for (int j = 0; j < rank; j++)
-            value += sum[j] * weight_at(&latent->expand, first_output + plain + i, j);
+        for (int j = 0; j < latent_size; j++)
+            value += sum[j] * weight_at(&mla->kv_up, first_output + nope_size + i, j);
         head->out[i] = bf16_from_float(value / total);
     }
 }
 
 // Fills queries [rows, heads, nope_size + head_size] from the start of each row of `in`.
 static void make_queries(Device *device, Bf16 *queries, size_t size, const Bf16 *in, size_t stride, int rows,
-                         const Mla *latent) {
-    size_t rank = latent->query_up.inputs;
-    if (rank == 0) {
+                         const Mla *mla) {
+    size_t latent_size = mla->query_up.inputs;
+    if (latent_size == 0) {
         for (int row = 0; row < rows; row++)
             memcpy(queries + row * size, in + row * stride, size * sizeof(Bf16));
         return;
     }
-    Bf16 *normed = NEW(Bf16, rows * rank);
+    Bf16 *normed = NEW(Bf16, rows * latent_size);
     for (int row = 0; row < rows; row++)
-        normalize(normed + row * rank, in + row * stride, (int)rank, &latent->query_norm);
-    cpu_gemm(device, queries, normed, rows, &latent->query_up);
+        normalize(normed + row * latent_size, in + row * stride, (int)latent_size, &mla->query_norm);
+    cpu_gemm(device, queries, normed, rows, &mla->query_up);
     free(normed);
 }
 
-void cpu_mla(Device *device, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention *attention,
-             const Mla *latent, const Batch *batch) {
-    int rank = latent->expand.inputs;
-    Pages pages = {attention->cache, batch->block_size, rank + attention->head_size, attention->fp8_cache};
-    size_t heads = attention->heads, query_size = (size_t)latent->nope_size + attention->head_size;
-    size_t stride =
-        (latent->query_up.inputs ? (size_t)latent->query_up.inputs : heads * query_size) + pages.size;
-    make_queries(device, queries, heads * query_size, in, stride, batch->token_count, latent);
+void cpu_mla(Device *device, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention *attention, const Mla *mla,
+             const Batch *batch) {
+    int latent_size = mla->kv_up.inputs;
+    Pages pages = {attention->cache, batch->block_size, latent_size + attention->head_size,
+                   attention->fp8_cache};
+    size_t heads = attention->heads, query_size = (size_t)mla->nope_size + attention->head_size;
+    size_t stride = (mla->query_up.inputs ? (size_t)mla->query_up.inputs : heads * query_size) + pages.size;
+    make_queries(device, queries, heads * query_size, in, stride, batch->token_count, mla);
     size_t work = 0;
     for (int row = 0; row < batch->token_count; row++) {
         int slot = batch->slots[row];
         if (slot < 0) continue;
         Bf16 *cached = in + (row + 1) * stride - pages.size;
-        normalize(cached, cached, rank, &latent->norm);
-        rotate(cached + rank, attention, batch->positions[row]);
+        normalize(cached, cached, latent_size, &mla->kv_norm);
+        rotate(cached + latent_size, attention, batch->positions[row]);
         pages_store(&pages, slot / batch->block_size, slot % batch->block_size, cached);
-        work += 4 * heads * rank * (batch->positions[row] + query_size);
+        work += 4 * heads * latent_size * (batch->positions[row] + query_size);
     }
 
-    memset(out, 0, batch->token_count * heads * latent->value_size * sizeof(Bf16));
+    memset(out, 0, batch->token_count * heads * mla->value_size * sizeof(Bf16));
 #pragma omp parallel for schedule(dynamic) num_threads(cpu_threads(device, work))
     for (size_t i = 0; i < batch->token_count * heads; i++) {
         int row = (int)(i / heads);
         if (batch->slots[row] < 0) continue;
-        Head head = {
+        TokenHead head = {
             .query = queries + i * query_size,
-            .out = out + i * latent->value_size,
+            .out = out + i * mla->value_size,
             .head = (int)(i % heads),
             .position = batch->positions[row],
             .blocks = batch->blocks + cpu_span_of_row(batch, row)->first_block,
         };
-        attend_head(&head, attention, latent, &pages);
+        attend_head(&head, attention, mla, &pages);
     }
 }

@@ -4,18 +4,18 @@
 #include "engine/nodes/cluster.h"
 
 typedef struct {
-    Group group;
+    RankMap map;
     NodeFacts *nodes;
     Cluster *cluster; // NULL with one node
-} Site;
+} Deployment;
 
 // Settles DEVICE_AUTO. If that takes the facts, it gathers them and sets `gathered`.
-DeviceKind site_find_device(MachineFacts *facts, bool *gathered);
+DeviceKind deployment_find_device(MachineFacts *facts, bool *gathered);
 
 // For the first node: gathers its facts, waits for the others' and places the ranks. NULL on error.
-Site *site_open(const EngineOptions *options, const NodeOptions *nodes, Error *error);
+Deployment *deployment_open(const EngineOptions *options, const NodeOptions *nodes, Error *error);
 // Once no worker is left. `cause` is as for cluster_close. Accepts NULL.
-void site_close(Site *site, const char *cause);
+void deployment_close(Deployment *deployment, const char *cause);
 
 // The whole life of any other node, as follow_first_node.
-bool site_follow(const EngineOptions *options, const NodeOptions *nodes, Error *error);
+bool deployment_follow(const EngineOptions *options, const NodeOptions *nodes, Error *error);

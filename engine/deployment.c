@@ -1,4 +1,4 @@
-#include "engine/site.h"
+#include "engine/deployment.h"
 
 #include <sched.h>
 #include <stdio.h>
@@ -32,7 +32,7 @@ static int identify_cores(int node_rank) {
 }
 
 // A GPU that cannot be used is refused, so the CPU is only for machines that have none.
-DeviceKind site_find_device(MachineFacts *facts, bool *gathered) {
+DeviceKind deployment_find_device(MachineFacts *facts, bool *gathered) {
     if (gpus_are_hidden()) return DEVICE_CPU;
     if (machine_has_gpu()) return DEVICE_CUDA;
     facts_gather(facts);
@@ -58,34 +58,34 @@ static bool describe_node(const EngineOptions *options, const NodeOptions *nodes
         return false;
     bool gathered = false;
     node->device = options->device.kind;
-    if (node->device == DEVICE_AUTO) node->device = site_find_device(&node->facts, &gathered);
+    if (node->device == DEVICE_AUTO) node->device = deployment_find_device(&node->facts, &gathered);
     if (node->device == DEVICE_CUDA && !gathered) facts_gather(&node->facts);
     return true;
 }
 
-static bool gather_nodes(Site *site, const NodeOptions *nodes, Error *error) {
-    if (nodes->count > 1) site->cluster = cluster_open(nodes, site->nodes, error);
-    return nodes->count == 1 || site->cluster;
+static bool gather_nodes(Deployment *deployment, const NodeOptions *nodes, Error *error) {
+    if (nodes->count > 1) deployment->cluster = cluster_open(nodes, deployment->nodes, error);
+    return nodes->count == 1 || deployment->cluster;
 }
 
-Site *site_open(const EngineOptions *options, const NodeOptions *nodes, Error *error) {
-    Site *site = NEW(Site, 1);
-    site->nodes = NEW(NodeFacts, nodes->count);
-    if (describe_node(options, nodes, site->nodes, error) && gather_nodes(site, nodes, error) &&
-        group_join(&site->group, site->nodes, nodes->count, error))
-        return site;
-    site_close(site, error->message);
+Deployment *deployment_open(const EngineOptions *options, const NodeOptions *nodes, Error *error) {
+    Deployment *deployment = NEW(Deployment, 1);
+    deployment->nodes = NEW(NodeFacts, nodes->count);
+    if (describe_node(options, nodes, deployment->nodes, error) && gather_nodes(deployment, nodes, error) &&
+        rank_map_join(&deployment->map, deployment->nodes, nodes->count, error))
+        return deployment;
+    deployment_close(deployment, error->message);
     return NULL;
 }
 
-void site_close(Site *site, const char *cause) {
-    if (!site) return;
-    if (site->cluster) cluster_close(site->cluster, cause);
-    free(site->nodes);
-    free(site);
+void deployment_close(Deployment *deployment, const char *cause) {
+    if (!deployment) return;
+    if (deployment->cluster) cluster_close(deployment->cluster, cause);
+    free(deployment->nodes);
+    free(deployment);
 }
 
-bool site_follow(const EngineOptions *options, const NodeOptions *nodes, Error *error) {
+bool deployment_follow(const EngineOptions *options, const NodeOptions *nodes, Error *error) {
     NodeFacts *own = NEW(NodeFacts, 1);
     bool ok = describe_node(options, nodes, own, error) &&
               follow_first_node(nodes, own, options->model_folder, error);

@@ -4,18 +4,18 @@
 
 #include "engine/link/options.h"
 
-typedef struct Door Door;
+typedef struct Listener Listener;
 
 // Listens on the first node's address, and on no other. NULL on error.
-Door *door_open(const NodeOptions *options, Error *error);
-void door_close(Door *door);
+Listener *listener_open(const NodeOptions *options, Error *error);
+void listener_close(Listener *listener);
 // As in "10.0.0.1 port 29501".
-const char *door_address(const Door *door);
+const char *listener_address(const Listener *listener);
 // Waits up to so many seconds. Returns the socket of one that has shown the key, or -1.
-int door_admit(Door *door, double seconds);
+int listener_accept(Listener *listener, double seconds);
 
 // Tries until the first node answers or the options' seconds are over. Returns the socket, or -1.
-int door_enter(const NodeOptions *options, Error *error);
+int connect_to_first_node(const NodeOptions *options, Error *error);
 
 // The network interface that has the socket's own address; empty if none has.
 void socket_interface(int socket, char name[16]);

@@ -1,4 +1,4 @@
-#include "kernels/cpu/machine.h"
+#include "base/machine.h"
 
 #include <omp.h>
 #include <sched.h>

@@ -1,4 +1,4 @@
-#include "comm/group.h"
+#include "comm/rank_map.h"
 
 #include <stdio.h>
 
@@ -26,27 +26,27 @@ static bool check_node(const NodeFacts *node, Error *error) {
 }
 
 // Gives the next rank, which is the node's `index`th, its GPU.
-static bool seat_on_gpu(Group *group, const NodeFacts *node, int index, Error *error) {
-    MachineFacts *all = &group->facts;
+static bool place_on_gpu(RankMap *map, const NodeFacts *node, int index, Error *error) {
+    MachineFacts *all = &map->facts;
     const MachineFacts *own = &node->facts;
-    RankPlacement *seat = &group->seats[all->ranks];
-    seat->ordinal = index == 0 ? 0 : seat[-1].ordinal + 1;
-    while (seat->ordinal < own->gpu_count &&
-           find_gpu(all, &own->gpus[seat->ordinal], seat->machine) != UNKNOWN)
-        seat->ordinal++;
-    if (own->device_count) seat->ordinal = own->devices[index];
-    if (seat->ordinal >= own->gpu_count) {
+    RankPlacement *placed = &map->placements[all->ranks];
+    placed->ordinal = index == 0 ? 0 : placed[-1].ordinal + 1;
+    while (placed->ordinal < own->gpu_count &&
+           find_gpu(all, &own->gpus[placed->ordinal], placed->machine) != UNKNOWN)
+        placed->ordinal++;
+    if (own->device_count) placed->ordinal = own->devices[index];
+    if (placed->ordinal >= own->gpu_count) {
         return error_set(
             error,
             "%s has no GPU left for rank %d, since other nodes on its machine have taken those that "
             "it sees: start fewer there, or let ranks share one with --devices",
             node->name, all->ranks);
     }
-    int gpu = find_gpu(all, &own->gpus[seat->ordinal], seat->machine);
+    int gpu = find_gpu(all, &own->gpus[placed->ordinal], placed->machine);
     if (gpu == UNKNOWN) {
         gpu = all->gpu_count++;
-        all->gpus[gpu] = own->gpus[seat->ordinal];
-        all->gpus[gpu].machine = seat->machine;
+        all->gpus[gpu] = own->gpus[placed->ordinal];
+        all->gpus[gpu].machine = placed->machine;
     }
     all->devices[all->device_count++] = gpu;
     return true;
@@ -103,63 +103,62 @@ static bool check_variables(const NodeFacts *first, const NodeFacts *node, Error
     return true;
 }
 
-static bool seat_ranks(Group *group, const NodeFacts *nodes, int index, Error *error) {
+static bool place_ranks(RankMap *map, const NodeFacts *nodes, int index, Error *error) {
     const NodeFacts *node = &nodes[index];
     int machine = 0; // the first node that is on it
     while (strcmp(nodes[machine].machine, node->machine) != 0) machine++;
-    if (node->device != group->device) {
+    if (node->device != map->device) {
         return error_set(error, "%s would run on %s, and %s would not: give all the same --device",
                          node->name, node->device == DEVICE_CPU ? "the CPU" : "GPUs", nodes[0].name);
     }
     if (node->device == DEVICE_CUDA && !(check_node(node, error) && check_variables(nodes, node, error)))
         return false;
-    for (int i = 0; i < node->facts.ranks; i++, group->facts.ranks++) {
-        RankPlacement *seat = &group->seats[group->facts.ranks];
-        *seat = (RankPlacement){.node = index, .machine = machine};
-        group->cores[group->facts.ranks] = node->cores;
+    for (int i = 0; i < node->facts.ranks; i++, map->facts.ranks++) {
+        RankPlacement *placed = &map->placements[map->facts.ranks];
+        *placed = (RankPlacement){.node = index, .machine = machine};
+        map->cores[map->facts.ranks] = node->cores;
         if (*node->interface && !facts_variable(&node->facts, "NCCL_SOCKET_IFNAME"))
-            snprintf(seat->nccl_interface, sizeof seat->nccl_interface, "=%s", node->interface);
-        if (node->device == DEVICE_CUDA && !seat_on_gpu(group, node, i, error)) return false;
+            snprintf(placed->nccl_interface, sizeof placed->nccl_interface, "=%s", node->interface);
+        if (node->device == DEVICE_CUDA && !place_on_gpu(map, node, i, error)) return false;
     }
     return true;
 }
 
-bool group_join(Group *group, const NodeFacts *nodes, int node_count, Error *error) {
-    group->device = nodes[0].device;
-    facts_clear(&group->facts);
-    group->facts.ranks = 0;
+bool rank_map_join(RankMap *map, const NodeFacts *nodes, int node_count, Error *error) {
+    map->device = nodes[0].device;
+    facts_clear(&map->facts);
+    map->facts.ranks = 0;
     for (int i = 0; i < node_count; i++) {
-        if (!seat_ranks(group, nodes, i, error)) return false;
+        if (!place_ranks(map, nodes, i, error)) return false;
     }
     for (int i = 0; i < node_count; i++) {
-        learn_links(&group->facts, &nodes[i].facts, group->seats[i * nodes[i].facts.ranks].machine);
-        learn_limits(&group->facts, &nodes[i]);
+        learn_links(&map->facts, &nodes[i].facts, map->placements[i * nodes[i].facts.ranks].machine);
+        learn_limits(&map->facts, &nodes[i]);
     }
     return true;
 }
 
-void group_select(const Group *group, int first_rank, int rank_count, int stages, MachineFacts *facts) {
-    *facts = group->facts;
+void rank_map_select(const RankMap *map, int first_rank, int rank_count, int stages, MachineFacts *facts) {
+    *facts = map->facts;
     facts->ranks = rank_count;
     facts->stages = stages;
     facts->device_count = MIN(facts->device_count, rank_count);
-    memcpy(facts->devices, group->facts.devices + first_rank, rank_count * sizeof *facts->devices);
+    memcpy(facts->devices, map->facts.devices + first_rank, rank_count * sizeof *facts->devices);
 }
 
-void group_place(const Group *group, int first_rank, int rank_count, int rank, RankPlacement *placement) {
-    const MachineFacts *facts = &group->facts;
-    const RankPlacement *seat = &group->seats[first_rank + rank];
-    if (!*placement->visible_devices) placement->ordinal = seat->ordinal;
-    memcpy(placement->nccl_interface, seat->nccl_interface, sizeof seat->nccl_interface);
-    placement->node = seat->node;
-    placement->machine = seat->machine;
+void rank_map_place(const RankMap *map, int first_rank, int rank_count, int rank, RankPlacement *placement) {
+    const MachineFacts *facts = &map->facts;
+    const RankPlacement *placed = &map->placements[first_rank + rank];
+    if (!*placement->visible_devices) placement->ordinal = placed->ordinal;
+    memcpy(placement->nccl_interface, placed->nccl_interface, sizeof placed->nccl_interface);
+    placement->node = placed->node;
+    placement->machine = placed->machine;
     placement->ranks_on_gpu = placement->all_ranks_on_gpu = placement->ranks_on_cores = 0;
     for (int other = 0; other < facts->ranks; other++) {
-        bool is_near = group->seats[other].machine == seat->machine;
-        bool shares = group->device == DEVICE_CPU
-                          ? is_near
-                          : facts->devices[other] == facts->devices[first_rank + rank];
-        placement->ranks_on_cores += is_near && group->cores[other] == group->cores[first_rank + rank];
+        bool is_near = map->placements[other].machine == placed->machine;
+        bool shares =
+            map->device == DEVICE_CPU ? is_near : facts->devices[other] == facts->devices[first_rank + rank];
+        placement->ranks_on_cores += is_near && map->cores[other] == map->cores[first_rank + rank];
         placement->all_ranks_on_gpu += shares;
         placement->ranks_on_gpu += shares && other >= first_rank && other < first_rank + rank_count;
     }

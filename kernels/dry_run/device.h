@@ -1,4 +1,4 @@
-// A device that exists only on paper: it counts the memory that is asked of it, and can do nothing else.
+// The device of a dry run: it counts the memory that is asked of it, and can do nothing else.
 #pragma once
 
 #include "kernels/ops.h"
@@ -8,7 +8,7 @@ enum { CUDA_CONTEXT_BYTES = 512 << 20 }; // what is gone from an idle GPU once a
 typedef struct {
     Device device;
     size_t available, total;
-} PaperDevice;
+} DryRunDevice;
 
 // It needs no closing.
-PaperDevice paper_device(const char *name, bool is_gpu, size_t available, size_t total);
+DryRunDevice dry_run_device(const char *name, bool is_gpu, size_t available, size_t total);

@@ -1,4 +1,4 @@
-// The terms on which nodes must agree.
+// The settings on which nodes must agree.
 #include <inttypes.h>
 
 #include "base/environment.h"
@@ -9,23 +9,23 @@
 #include "server/options/nodes.h"
 #include "server/options/version.h"
 
-static bool write_model(Arena *arena, Buffer *terms, const EngineOptions *engine, Error *error) {
+static bool write_model(Arena *arena, Buffer *settings, const EngineOptions *engine, Error *error) {
     const Json *config =
         settings_read_file(arena, str_format(arena, "%s/config.json", engine->model_folder), error);
     if (!config) return false;
-    buffer_printf(terms, "the model's config.json\tdigest %016" PRIx64 "\n",
+    buffer_printf(settings, "the model's config.json\tdigest %016" PRIx64 "\n",
                   digest_bytes(0, json_text(arena, config)));
-    buffer_printf(terms, "--hf-overrides\t%s\n", engine->hf_overrides ? engine->hf_overrides : "none");
-    buffer_printf(terms, "--load-format\t%s\n", engine->dummy_weights ? "dummy" : "safetensors");
-    buffer_printf(terms, "--quantization\t%s\n", engine->fp8_weights ? "fp8" : "none");
-    buffer_printf(terms, "--kv-cache-dtype\t%s\n", engine->fp8_cache ? "fp8" : "auto");
+    buffer_printf(settings, "--hf-overrides\t%s\n", engine->hf_overrides ? engine->hf_overrides : "none");
+    buffer_printf(settings, "--load-format\t%s\n", engine->dummy_weights ? "dummy" : "safetensors");
+    buffer_printf(settings, "--quantization\t%s\n", engine->fp8_weights ? "fp8" : "none");
+    buffer_printf(settings, "--kv-cache-dtype\t%s\n", engine->fp8_cache ? "fp8" : "auto");
     if (engine->dummy_weights) return true;
     Checkpoint checkpoint;
     uint64_t digest = 0;
     bool ok = checkpoint_open(&checkpoint, engine->model_folder, error) &&
               checkpoint_digest(&checkpoint, &digest, error);
     checkpoint_close(&checkpoint);
-    buffer_printf(terms, "the model's weights\tdigest %016" PRIx64 "\n", digest);
+    buffer_printf(settings, "the model's weights\tdigest %016" PRIx64 "\n", digest);
     return ok;
 }
 
@@ -38,18 +38,18 @@ bool nodes_prepare(Arena *arena, NodeOptions *nodes, const EngineOptions *engine
                          "the same on all, such as the output of `openssl rand -hex 16`",
                          nodes->count);
     }
-    Buffer terms = {0};
-    buffer_printf(&terms, "the build\t" BUILD_FORMAT "\n", SOURCE_DIGEST);
-    buffer_printf(&terms, "the command\t%s\n--nnodes\t%d\n", command->name, nodes->count);
-    bool ok = !engine->model_folder || write_model(arena, &terms, engine, error);
+    Buffer settings = {0};
+    buffer_printf(&settings, "the build\t" BUILD_FORMAT "\n", SOURCE_DIGEST);
+    buffer_printf(&settings, "the command\t%s\n--nnodes\t%d\n", command->name, nodes->count);
+    bool ok = !engine->model_folder || write_model(arena, &settings, engine, error);
     for (const Flag *flag = command->flags; flag < command->flags + command->flag_count; flag++) {
         size_t offset = flag->offset - engine_offset;
         bool is_devices = offset == offsetof(EngineOptions, devices); // which are each node's own
         if (flag->use != FLAG_APPLIED || offset >= sizeof *engine || is_devices) continue;
         Str name = first_word(flag->names);
-        buffer_printf(&terms, "%.*s\t%s\n", (int)name.size, name.data,
+        buffer_printf(&settings, "%.*s\t%s\n", (int)name.size, name.data,
                       flag_value_text(arena, flag, (const char *)engine + offset));
     }
-    nodes->terms = buffer_keep(&terms, arena).data;
+    nodes->settings = buffer_keep(&settings, arena).data;
     return ok;
 }
