@@ -1,6 +1,7 @@
 // Which tensors make up the model, how ranks split them, and the memory that it works in.
 #include "models/model.h"
 
+#include "base/log.h"
 #include "base/numbers.h"
 #include "kernels/scratch/scratch.h"
 #include "models/architecture.h"
@@ -54,6 +55,42 @@ Model *model_open(const char *folder, const char *hf_overrides, Place place, Err
     if (quantization_read(folder, hf_overrides, &model->weights, error)) return model;
     model_close(model);
     return NULL;
+}
+
+// Whether they are the same in this rank's rows, once read as bf16.
+static bool compare_tables(const Model *model, const Tensor *first, const Tensor *second, bool *same,
+                           Error *error) {
+    enum { ROWS_A_READ = 64 };
+    Range own = model->shard.vocabulary, columns = {0, model->config.hidden_size};
+    size_t half = (size_t)ROWS_A_READ * columns.count;
+    Bf16 *values = NEW(Bf16, 2 * half);
+    bool ok = *same = true;
+    for (int done = 0; ok && *same && done < own.count; done += ROWS_A_READ) {
+        Range rows = {own.first + done, MIN(ROWS_A_READ, own.count - done)};
+        ok = tensor_read(first, rows, columns, values, columns.count, error) &&
+             tensor_read(second, rows, columns, values + half, columns.count, error);
+        *same = memcmp(values, values + half, half * sizeof *values) == 0;
+    }
+    free(values);
+    return ok;
+}
+
+bool model_untie_lm_head(Model *model, Checkpoint *checkpoint, Error *error) {
+    if (model->lm_head != &model->embedding || !checkpoint_has(checkpoint, "lm_head.weight")) return true;
+    int rows = model->config.vocabulary, columns = model->config.hidden_size;
+    const Tensor *head = checkpoint_find(checkpoint, "lm_head.weight", rows, columns, error);
+    const Tensor *embedding = checkpoint_find(checkpoint, "model.embed_tokens.weight", rows, columns, error);
+    bool same;
+    if (!head || !embedding || !compare_tables(model, head, embedding, &same, error)) return false;
+    if (same) return true;
+    if (model->shard.rank == 0)
+        log_warning(
+            "tie_word_embeddings is true, but the stored lm_head differs from the embedding: using it");
+    model->lm_head = &model->untied_lm_head;
+    list_table(model, &model->untied_lm_head, "lm_head");
+    // A later stage had listed the embedding, as its first weight, only to use it as the head.
+    if (!model->is_first) model->weights.items[0] = model->weights.items[--model->weights.count];
+    return true;
 }
 
 void model_use_fp8(Model *model, bool for_weights, bool for_cache) {

@@ -57,6 +57,9 @@ struct Model {
 // Reads config.json and lists the weights; touches no device. NULL on error.
 Model *model_open(const char *folder, const char *hf_overrides, Place place, Error *error);
 void model_close(Model *model);
+// Where the embeddings are tied but the checkpoint stores an lm_head of other values, lists that one, as
+// transformers would use it. An equal copy stays unread by the load, and costs no memory.
+bool model_untie_lm_head(Model *model, Checkpoint *checkpoint, Error *error);
 // As the user wishes, before any memory is claimed.
 void model_use_fp8(Model *model, bool for_weights, bool for_cache);
 // Refuses a model that has shapes for which the device has no kernels.

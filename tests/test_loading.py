@@ -140,6 +140,24 @@ def test_spellings_and_overrides_agree(tmp_path):
     assert scores(modern, "--hf-overrides", '{"rope_theta": 100}') != wanted
 
 
+@pytest.mark.parametrize("layout", [[], ["-tp", 2], ["-pp", 2]], ids=str)
+def test_a_stored_head_that_differs_from_a_tied_embedding_is_used(tmp_path, layout):
+    tensors = tensors_of(make_checkpoint(tmp_path, files=0))
+    tensors["lm_head.weight"][:200] = tensors["model.embed_tokens.weight"][:200]  # as with added tokens
+    write_weights(tmp_path, tensors)
+    assert scores(tmp_path, *layout, "--hf-overrides.tie_word_embeddings", "true") == scores(
+        tmp_path, *layout
+    )
+
+
+def test_a_stored_copy_of_a_tied_embedding_stays_tied(tmp_path):
+    tensors = tensors_of(make_checkpoint(tmp_path, tie_word_embeddings=True))
+    wanted = scores(tmp_path)
+    write_weights(tmp_path, tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]})
+    with serve(tmp_path, "--device", "cpu") as server:
+        assert scores_from(server) == wanted and "lm_head" not in server.log
+
+
 def test_files_as_people_save_them(tmp_path):
     clean = make_checkpoint(tmp_path / "clean", files=2)
     (clean / "chat_template.jinja").write_text("{% for m in messages %}\n{{ m.content }}\n{% endfor %}\n")

@@ -257,6 +257,7 @@ static bool start(Runner *runner, const EngineOptions *options, Checkpoint *chec
     Preload preload = {0};
     if (checkpoint) {
         if (!checkpoint_open(checkpoint, options->model_folder, error) ||
+            !model_untie_lm_head(runner->model, checkpoint, error) ||
             !weights_find(weights, checkpoint, error))
             return false;
         preload_start(&preload, weights);

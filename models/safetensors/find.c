@@ -12,6 +12,10 @@ static Tensor *tensor_named(Checkpoint *checkpoint, const char *name) {
     return index == MAP_ABSENT ? NULL : &checkpoint->tensors.items[index];
 }
 
+bool checkpoint_has(Checkpoint *checkpoint, const char *name) {
+    return tensor_named(checkpoint, name) != NULL;
+}
+
 static const char *shape_text(Arena *arena, int rows, int columns) {
     return columns ? str_format(arena, "[%d,%d]", rows, columns) : str_format(arena, "[%d]", rows);
 }

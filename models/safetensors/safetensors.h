@@ -25,6 +25,7 @@ void checkpoint_close(Checkpoint *checkpoint);
 // fine-tuned model from its base. It does not depend on how the tensors are dealt to files.
 bool checkpoint_digest(const Checkpoint *checkpoint, uint64_t *digest, Error *error);
 
+bool checkpoint_has(Checkpoint *checkpoint, const char *name);
 // The tensor must have the shape [rows, columns], or [rows] if `columns` is 0. NULL on error.
 const Tensor *checkpoint_find(Checkpoint *checkpoint, const char *name, int rows, int columns, Error *error);
 // How many neighbouring columns share a scale: all, or FP8_BLOCK. It is 0 unless the tensor is in FP8.
