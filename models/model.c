@@ -110,7 +110,7 @@ static const char *find_lack(const Model *model) {
     if (!gpu_supports_mla(model->config.mla.kv_lora_rank, model->config.head_size))
         return "MLA with kv_lora_rank over 512, or over 576 with qk_rope_head_dim";
     if (!experts_are_alike(model)) return "a layer whose experts differ in format";
-    if (!gpu_takes_delta_net(&model->config.delta_net))
+    if (!gpu_supports_delta_net(&model->config.delta_net))
         return "delta nets with heads over 128, more than 4 taps or more than 8 value heads a key head";
     return NULL;
 }

@@ -29,12 +29,12 @@ static __host__ __device__ size_t buffer_chunks(const PeerBuffers &buffers, int 
 
 // One block's end of its channel. It polls AT_ONCE senders together.
 template <int AT_ONCE>
-struct Channel {
+struct CommChannel {
     const CustomTransport &transport;
     const int rank, ranks;
     unsigned round;
 
-    __device__ Channel(const CustomTransport &transport)
+    __device__ CommChannel(const CustomTransport &transport)
         : transport(transport), rank(transport.buffers.rank), ranks(transport.buffers.rank_count) {
         // Only now, or a chain of these kernels would fill a GPU that ranks share with blocks that wait.
         pdl_wait();
@@ -117,7 +117,7 @@ template <int AT_ONCE, bool TWO_SHOT, bool ZERO_CENTRED>
 static __global__
 __launch_bounds__(THREADS) void all_reduce_kernel(const __grid_constant__ CustomTransport transport,
                                                   Residual residual, const Bf16 *partial, RmsNorm norm) {
-    Channel<AT_ONCE> channel(transport);
+    CommChannel<AT_ONCE> channel(transport);
     auto reducer_of = [&](unsigned chunk) {
         return TWO_SHOT ? (int)(chunk / WARP % channel.ranks) : channel.rank;
     };
@@ -149,7 +149,7 @@ __launch_bounds__(THREADS) void all_reduce_kernel(const __grid_constant__ Custom
 static __global__
 __launch_bounds__(THREADS) void all_gather_kernel(const __grid_constant__ CustomTransport transport,
                                                   AllGather gather) {
-    Channel<4> channel(transport);
+    CommChannel<4> channel(transport);
     const int count = gather.rows * gather.part_width, slot_values = 4 * transport.slot_chunks,
               stride = gridDim.x * slot_values;
     for (int start = blockIdx.x * slot_values; start < count; start += stride) {

@@ -1,5 +1,6 @@
-// Messages between running blocks with no flag and no fence. An empty word holds a NaN that is never sent,
-// so data announces itself, in whatever order it arrives. The receiver empties the word again.
+// Messages between running blocks with no flag and no fence, as in Lamport-style all-reduces. An empty word
+// holds a NaN that is never sent, so data announces itself, in whatever order it arrives. The receiver
+// empties the word again.
 #pragma once
 
 #include "kernels/cuda/primitives.cuh"

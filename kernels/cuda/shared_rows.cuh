@@ -1,9 +1,9 @@
-// Rows of 16-bit floats in shared memory, laid out for ldmatrix, and products with them.
+// Rows of 16-bit floats in shared memory, laid out for ldmatrix, and a warp's mma loops over them.
 #pragma once
 
 #include "kernels/cuda/primitives.cuh"
 
-// A row's chunks are permuted so that a column of eight touches every bank once.
+// A row's chunks are XOR-swizzled, so that a column of eight touches every bank once.
 template <int D, int ROWS>
 struct SharedRows {
     static constexpr int COUNT = ROWS, CHUNKS = D / CHUNK;
@@ -13,8 +13,8 @@ struct SharedRows {
         return &chunks[row][chunk ^ (CHUNKS % 8 ? row / 2 % 4 : row % 8)];
     }
     // What this lane gives ldmatrix for rows 8n to 8n + 15, and two chunks. Each eight rows become two
-    // registers, as mma takes its right operand.
-    __device__ uint4 *pair_of_eights(int n, int chunk) {
+    // registers, which are a B fragment of mma.
+    __device__ uint4 *b_fragment_address(int n, int chunk) {
         const int lane = lane_id();
         return at(8 * n + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2);
     }
@@ -24,9 +24,9 @@ struct SharedRows {
     }
 };
 
-// Two neighbouring sums of mma, rounded to be the left operand of another.
+// Two neighbouring accumulators of mma, rounded to be the A fragment of another.
 template <bool IS_FP16 = false>
-__device__ uint4 as_operand(const float (&left)[4], const float (&right)[4]) {
+__device__ uint4 as_a_fragment(const float (&left)[4], const float (&right)[4]) {
     auto pair = [](float first, float second) {
         return IS_FP16 ? pack_fp16(first, second) : pack(first, second);
     };
@@ -34,28 +34,27 @@ __device__ uint4 as_operand(const float (&left)[4], const float (&right)[4]) {
             pair(right[2], right[3])};
 }
 
-// sums [16, ROWS] += a [16, 16] . rows^T, over two of their chunks
+// accumulator [16, ROWS] += a [16, 16] . rows^T, over two of their chunks
 template <bool IS_FP16 = false, int D, int ROWS>
-__device__ void multiply_by_rows(float (&sums)[ROWS / 8][4], uint4 a, SharedRows<D, ROWS> &rows,
-                                 int first_chunk) {
+__device__ void mma_nt(float (&accumulator)[ROWS / 8][4], uint4 a, SharedRows<D, ROWS> &rows,
+                       int first_chunk) {
 #pragma unroll
     for (int n = 0; n < ROWS / 8; n += 2) {
-        const uint4 b = ldmatrix(rows.pair_of_eights(n, first_chunk));
-        mma<IS_FP16>(sums[n], a, b.x, b.y);
-        mma<IS_FP16>(sums[n + 1], a, b.z, b.w);
+        const uint4 b = ldmatrix(rows.b_fragment_address(n, first_chunk));
+        mma<IS_FP16>(accumulator[n], a, b.x, b.y);
+        mma<IS_FP16>(accumulator[n + 1], a, b.z, b.w);
     }
 }
 
-// sums [16, 8 * CHUNKS] += weights [16, 16] . the 16 rows from `first_row`, and their chunks from
+// accumulator [16, 8 * CHUNKS] += a [16, 16] . the 16 rows from `first_row`, and their chunks from
 // `first_chunk`
 template <bool IS_FP16 = false, int CHUNKS, typename Rows>
-__device__ void add_weighted_rows(float (&sums)[CHUNKS][4], uint4 weights, Rows &rows, int first_row,
-                                  int first_chunk) {
+__device__ void mma_nn(float (&accumulator)[CHUNKS][4], uint4 a, Rows &rows, int first_row, int first_chunk) {
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
         const uint4 b =
             ldmatrix_trans(rows.at(first_row + lane_id() % 16, first_chunk + chunk + lane_id() / 16));
-        mma<IS_FP16>(sums[chunk], weights, b.x, b.y);
-        mma<IS_FP16>(sums[chunk + 1], weights, b.z, b.w);
+        mma<IS_FP16>(accumulator[chunk], a, b.x, b.y);
+        mma<IS_FP16>(accumulator[chunk + 1], a, b.z, b.w);
     }
 }

@@ -3,19 +3,20 @@
 
 #include "kernels/ops.h"
 
-enum { DELTA_SIZE = 128, DELTA_TAPS = 4, DELTA_GROUP = 8, DELTA_TOKENS = 32 };
+enum { DELTA_SIZE = 128, DELTA_CONV_WIDTH = 4, DELTA_GROUP = 8, DELTA_CHUNK_TOKENS = 32 };
 
-static inline bool gpu_takes_delta_net(const DeltaNet *net) {
-    return net->key_size <= DELTA_SIZE && net->value_size <= DELTA_SIZE && net->conv_width <= DELTA_TAPS &&
-           net->group <= DELTA_GROUP;
+static inline bool gpu_supports_delta_net(const DeltaNet *net) {
+    return net->key_size <= DELTA_SIZE && net->value_size <= DELTA_SIZE &&
+           net->conv_width <= DELTA_CONV_WIDTH && net->group <= DELTA_GROUP;
 }
 
-// For the stretches of DELTA_TOKENS that delta_net_prefill.cu describes. The first two are in fp16.
+// For the token chunks of DELTA_CHUNK_TOKENS that cuda/delta_net/prefill.cu describes. The first two are in
+// fp16.
 typedef struct {
     size_t bytes;
-    uint16_t *parts;  // [key_heads, 2 + group, tokens, DELTA_SIZE]: convolved queries, keys and values
-    uint16_t *mixers; // [value heads, tokens, 2, DELTA_TOKENS]: the token's rows of T and P
-    float *decays;    // [value heads, tokens, 2]: from the start of its stretch, and until the end
+    uint16_t *parts;   // [key_heads, 2 + group, tokens, DELTA_SIZE]: convolved queries, keys and values
+    uint16_t *t_and_p; // [value heads, tokens, 2, DELTA_CHUNK_TOKENS]: the token's rows of T and P
+    float *decays;     // [value heads, tokens, 2]: from the start of its chunk, and until the end
 } DeltaWork;
 
 // With no memory, it only counts.

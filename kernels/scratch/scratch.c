@@ -24,7 +24,7 @@ Scratch scratch_lay_out(void *memory, const WorkLimits *limits, int multiprocess
     scratch.cublas = carve(carver, CUBLAS_BYTES, 1);
     scratch.squares = carve(carver, (size_t)MOST_FUSED_ROWS * MAX_SQUARE_PARTS, sizeof(float));
     scratch.tasks_taken = carve(carver, 2, sizeof(unsigned));
-    scratch.pieces_taken = carve(carver, 1, sizeof(unsigned));
+    scratch.q_tiles_taken = carve(carver, 1, sizeof(unsigned));
     scratch.mail = carve(carver, multiprocessors, MAIL_BYTES);
     scratch.changed_logits = carve(carver, logits, sizeof(float));
     scratch.tallies = carve(carver, logits, sizeof(unsigned));

@@ -19,11 +19,11 @@ enum {
 // One allocation, which starts as zeros.
 typedef struct {
     size_t bytes;
-    char *cublas;           // [CUBLAS_BYTES]
-    float *squares;         // [MOST_FUSED_ROWS, MAX_SQUARE_PARTS]: what Stream.deferred refers to
-    unsigned *tasks_taken;  // and how many blocks have taken their last; both zero between kernels
-    unsigned *pieces_taken; // zero between kernels
-    void *mail;             // [multiprocessors, MAIL_BYTES] for what blocks poll; empty between kernels
+    char *cublas;            // [CUBLAS_BYTES]
+    float *squares;          // [MOST_FUSED_ROWS, MAX_SQUARE_PARTS]: what Stream.deferred refers to
+    unsigned *tasks_taken;   // and how many blocks have taken their last; both zero between kernels
+    unsigned *q_tiles_taken; // zero between kernels
+    void *mail;              // [multiprocessors, MAIL_BYTES] for what blocks poll; empty between kernels
     // Both are [logit_rows, vocabulary in fours].
     float *changed_logits;
     unsigned *tallies; // zero between kernels

@@ -1,4 +1,4 @@
-// What prefill and decode attention share: reading the paged cache, and one warp's running softmax.
+// What prefill and decode attention share: reading the paged cache, and one warp's online softmax.
 // D is the head size rounded up to 64, 128 or 256; the dimensions past the real size hold zeros.
 #pragma once
 
@@ -19,8 +19,8 @@ struct KeysAndValues {
     SharedRows<D, KEYS> keys, values;
 };
 
-// The cosine and sine by which RoPE turns a pair, with its gain.
-inline __device__ float2 turn_of(const Attention &attention, int position, int pair) {
+// The cosine and sine by which RoPE rotates a pair, with its gain.
+inline __device__ float2 rope_cos_sin(const Attention &attention, int position, int pair) {
     float sine, cosine;
     sincosf(position * attention.frequencies[pair], &sine, &cosine);
     return {cosine * attention.rope_gain, sine * attention.rope_gain};
@@ -42,7 +42,7 @@ inline __device__ int window_start(const Attention &attention, int position) {
 }
 
 // One warp starts copying COUNT positions of a sequence to the tile's rows from `first_row`. Positions from
-// `end` on become zeros: their slots may hold NaN, which even a weight of zero would spread.
+// `end` on become zeros: their slots may hold NaN, which even a probability of zero would spread.
 template <int COUNT, int D, int KEYS>
 __device__ void copy_positions(KeysAndValues<D, KEYS> &tile, int first_row, const Attention &attention,
                                const Batch &batch, int first_block, int kv_head, int first_position, int end,
@@ -80,32 +80,32 @@ struct Fp8Positions {
         values.fetch(fp8_cache_of(attention, batch), own_row + batch.block_size, count, reuse);
     }
 
-    // Once the warp has waited for its copies, and met. Afterwards it may fetch again.
+    // Once the warp has waited for its copies, and synchronised. Afterwards it may fetch again.
     template <typename Tile>
-    __device__ void widen_into(Tile &tile, int first_row) {
-        keys.widen_into(tile.keys, first_row);
-        values.widen_into(tile.values, first_row);
+    __device__ void dequantize_into(Tile &tile, int first_row) {
+        keys.dequantize_into(tile.keys, first_row);
+        values.dequantize_into(tile.values, first_row);
         __syncwarp();
     }
 };
 
 // Finite, so that a row which has seen no key yet subtracts to 0 rather than NaN.
 constexpr float NO_SCORE = -1e30F;
-// A row's peak moves only for a score this far above it, so the outputs are seldom rescaled.
-constexpr float PEAK_SLACK = 8;
+// Conditional rescaling: a row's maximum moves only for a score this far above it, which is seldom.
+constexpr float RESCALE_THRESHOLD = 8;
 
-// One warp's softmax over TILES x 16 query rows, a tile of keys at a time, in the layout of the tensor
-// cores' sums. A lane has two rows of each 16: row(tile, 0) and row(tile, 1). Peaks are in units of log 2.
+// One warp's online softmax over TILES x 16 query rows, a tile of keys at a time, in the layout of mma's
+// accumulators. A lane has two rows of each 16: row(tile, 0) and row(tile, 1). Maxima are exponents of 2.
 template <int D, int TILES>
-struct RunningSoftmax {
-    float outputs[TILES][D / 8][4] = {}; // not yet divided by the weight
-    float peaks[TILES][2];
-    float weights[TILES][2] = {}; // this lane's share; see weight()
-    float fades[TILES][2];
+struct OnlineSoftmax {
+    float outputs[TILES][D / 8][4] = {}; // not yet divided by the row's sum
+    float row_maxes[TILES][2];
+    float row_sums[TILES][2] = {}; // this lane's share; see row_sum()
+    float corrections[TILES][2];
 
-    __device__ RunningSoftmax() {
+    __device__ OnlineSoftmax() {
 #pragma unroll
-        for (int m = 0; m < TILES; m++) peaks[m][0] = peaks[m][1] = NO_SCORE;
+        for (int m = 0; m < TILES; m++) row_maxes[m][0] = row_maxes[m][1] = NO_SCORE;
     }
 
     static __device__ int row(int tile, int half) {
@@ -115,8 +115,8 @@ struct RunningSoftmax {
     static __device__ int column(int n) {
         return 8 * n + lane_id() % 4 * 2;
     }
-    __device__ float weight(int tile, int half) const {
-        return reduce_lanes<4>(weights[tile][half], Sum());
+    __device__ float row_sum(int tile, int half) const {
+        return reduce_lanes<4>(row_sums[tile][half], Sum());
     }
 
     // seen(row) gives the first and the last of the tile's keys that a row attends to.
@@ -134,37 +134,38 @@ struct RunningSoftmax {
         }
     }
 
-    // Turns scores into odds against each row's new peak. Call `fade` before their values are added.
+    // Replaces scores by exp(score - the row's new maximum). Call `rescale` before their values are added.
     template <int N>
-    __device__ void weigh(float (&scores)[TILES][N][4], float scale) {
+    __device__ void exponentiate(float (&scores)[TILES][N][4], float scale) {
         scale *= (float)M_LOG2E;
 #pragma unroll
         for (int r = 0; r < 2 * TILES; r++) {
             const int m = r / 2, half = r % 2;
-            float best = -INFINITY;
+            float tile_max = -INFINITY;
 #pragma unroll
-            for (int i = 0; i < 2 * N; i++) best = fmaxf(best, scores[m][i / 2][2 * half + i % 2]);
-            best = scale * reduce_lanes<4>(best, Largest());
-            const float peak = best > peaks[m][half] + PEAK_SLACK ? best : peaks[m][half];
-            fades[m][half] = exp2_approx(peaks[m][half] - peak);
-            peaks[m][half] = peak;
-            weights[m][half] *= fades[m][half];
+            for (int i = 0; i < 2 * N; i++) tile_max = fmaxf(tile_max, scores[m][i / 2][2 * half + i % 2]);
+            tile_max = scale * reduce_lanes<4>(tile_max, Largest());
+            const float row_max =
+                tile_max > row_maxes[m][half] + RESCALE_THRESHOLD ? tile_max : row_maxes[m][half];
+            corrections[m][half] = exp2_approx(row_maxes[m][half] - row_max);
+            row_maxes[m][half] = row_max;
+            row_sums[m][half] *= corrections[m][half];
 #pragma unroll
             for (int i = 0; i < 2 * N; i++) {
                 float &score = scores[m][i / 2][2 * half + i % 2];
-                weights[m][half] += score = exp2_approx(score * scale - peak);
+                row_sums[m][half] += score = exp2_approx(score * scale - row_max);
             }
         }
     }
 
-    __device__ void fade() {
-        bool has_faded = false;
+    __device__ void rescale() {
+        bool has_changed = false;
 #pragma unroll
-        for (int m = 0; m < TILES; m++) has_faded |= fades[m][0] != 1 || fades[m][1] != 1;
-        if (!__any_sync(ALL_LANES, has_faded)) return;
+        for (int m = 0; m < TILES; m++) has_changed |= corrections[m][0] != 1 || corrections[m][1] != 1;
+        if (!__any_sync(ALL_LANES, has_changed)) return;
 #pragma unroll
         for (int i = 0; i < TILES * D / 2; i++)
-            outputs[i / (D / 2)][i / 4 % (D / 8)][i % 4] *= fades[i / (D / 2)][i % 4 / 2];
+            outputs[i / (D / 2)][i / 4 % (D / 8)][i % 4] *= corrections[i / (D / 2)][i % 4 / 2];
     }
 
     // gates(row) is where a row's gates lie, or null.
@@ -186,12 +187,12 @@ struct RunningSoftmax {
     }
 
     // head(row) is where a row goes, or null. A row that has seen no key gives zeros.
-    template <typename Head>
-    __device__ void write(int head_size, Head head) const {
+    template <typename Destination>
+    __device__ void write(int head_size, Destination head) const {
 #pragma unroll
         for (int r = 0; r < 2 * TILES; r++) {
             const int m = r / 2, half = r % 2;
-            const float sum = weight(m, half), scale = sum == 0 ? 0 : __fdividef(1, sum);
+            const float sum = row_sum(m, half), scale = sum == 0 ? 0 : __fdividef(1, sum);
             Bf16 *to = head(row(m, half));
 #pragma unroll
             for (int n = 0; n < D / 8; n++) {

@@ -1,14 +1,14 @@
-// Attention for spans of one token, with norms, RoPE, the cache write and gates fused in. Bound by reading
-// the cache.
+// Split-KV decoding (flash-decoding) with GQA, for spans of one token. QK-norm, RoPE, the cache write and
+// output gates are fused in. Bound by reading the cache.
 //
-// An item is one sequence's queries for one KV head, which are the tensor cores' rows. The keys of all
-// items are cut into units and dealt evenly to the blocks, from lengths read on the device, so one launch
-// size serves any mix. A block's warps split each tile of keys, and each has its own ring of copies, which
-// fills before the kernel waits for its queries. Where blocks share an item, the first, for which it comes
-// last, collects the others' results in order.
-#include "kernels/cuda/attention/blend.cuh"
+// An item is one sequence's queries for one KV head, which are the rows of the mma. As in stream-K, the keys
+// of all items are cut into units and dealt evenly to persistent blocks, from lengths read on the device, so
+// one launch size serves any batch. A block's warps split each tile of keys. Each has its own ring of
+// cp.async stages, which fills before the PDL wait. Where blocks share an item, the first merges the others'
+// results by their LSE, in order. The item is that block's last and the others' first, so it seldom waits.
 #include "kernels/cuda/attention/heads.cuh"
-#include "kernels/cuda/attention/tile.cuh"
+#include "kernels/cuda/attention/kv_tile.cuh"
+#include "kernels/cuda/attention/merge.cuh"
 #include "kernels/cuda/polling.cuh"
 
 constexpr int WARPS = 4, THREADS = WARPS * WARP;
@@ -17,9 +17,9 @@ constexpr int SHORT_UNITS = 6;
 
 // A block's result for its first item, if an earlier block shares that. Each entry has one reader.
 template <int D>
-struct Partial {
-    uint4 means[ITEM_ROWS * D / 4];
-    volatile uint32_t log_weights[ITEM_ROWS * D / 4];
+struct PartialResult {
+    uint4 outputs[ITEM_ROWS * D / 4];
+    volatile uint32_t lse[ITEM_ROWS * D / 4];
 };
 
 template <int D_, int STAGES_, bool IS_FP8_>
@@ -32,7 +32,7 @@ struct DecodeBlock {
     static constexpr int MERGED_ROWS = 8; // at a time
     // On one of Hopper's multiprocessors. FP8 has twice the arithmetic for each byte, which takes more warps.
     static constexpr int MOST_BLOCKS = IS_FP8 && D <= 128 ? 3 : 2;
-    static_assert(MOST_BLOCKS * sizeof(Partial<D>) <= MAIL_BYTES, "the scratch has room for them");
+    static_assert(MOST_BLOCKS * sizeof(PartialResult<D>) <= MAIL_BYTES, "the scratch has room for them");
     using Tile = std::conditional_t<IS_FP8, Fp8Tile<D, WARP_KEYS>, Bf16Tile<D, WARP_KEYS>>;
     union alignas(128) {
         Tile tile;
@@ -40,11 +40,11 @@ struct DecodeBlock {
     } rings[WARPS][STAGES];
     SharedRows<D, ITEM_ROWS> queries;
     typename Tile::Stored key_and_value[2][CHUNKS]; // the new token's
-    Rotation<D> rotation;
-    float2 peak_and_weight[WARPS][MERGED_ROWS];
+    NormAndRope<D> norm_and_rope;
+    float2 max_and_sum[WARPS][MERGED_ROWS];
 };
 
-struct Decode {
+struct DecodeJob {
     Bf16 *out;
     const Bf16 *qkv;
     Attention attention;
@@ -70,7 +70,7 @@ struct Segments {
     int unit, end_unit;  // what is left of ours
     int span, span_unit; // the span that holds `unit`, and its first
 
-    __device__ Segments(const Decode &job) {
+    __device__ Segments(const DecodeJob &job) {
         auto units = [&](const Span &span) { return units_per_item(job, span) * job.attention.kv_heads; };
         int total;
         find_span(job.batch.spans, 0, job.batch.decode_count, INT_MAX, total, units);
@@ -86,7 +86,7 @@ struct Segments {
                          [&](const Span &span) { return units(span) * items_per_kv_head; });
     }
 
-    __device__ bool next(const Decode &job, Segment &segment) {
+    __device__ bool next(const DecodeJob &job, Segment &segment) {
         while (unit < end_unit) {
             segment = take(job);
             if (segment.begin < segment.end) return true;
@@ -95,17 +95,17 @@ struct Segments {
     }
 
   private:
-    static __device__ int units_of_keys(const Decode &job, const Span &span) {
+    static __device__ int units_of_keys(const DecodeJob &job, const Span &span) {
         return CEIL_DIV(span.length - window_start(job.attention, span.length - 1), Block::UNIT_KEYS);
     }
 
     // Short items are followed by empty units, since the pause between two items is much of their cost.
-    static __device__ int units_per_item(const Decode &job, const Span &span) {
+    static __device__ int units_per_item(const DecodeJob &job, const Span &span) {
         const int units = units_of_keys(job, span);
         return units + (units > 0 && units < SHORT_UNITS ? (Block::D == 64 ? 2 : 1) : 0);
     }
 
-    __device__ Segment take(const Decode &job) {
+    __device__ Segment take(const DecodeJob &job) {
         const int items = items_per_kv_head * job.attention.kv_heads;
         Span current = job.batch.spans[span];
         int units = units_per_item(job, current);
@@ -134,13 +134,15 @@ struct Segments {
 
 // Brings the token's key, value and queries to shared memory. The item's last segment also fills the cache.
 template <typename Block>
-static __device__ void prepare_token(Block &block, const Decode &job, const Segment &segment) {
+static __device__ void prepare_token(Block &block, const DecodeJob &job, const Segment &segment) {
     constexpr int HEADS = THREADS / Block::CHUNKS; // at a time
     const Attention &attention = job.attention;
     const Bf16 *qkv = job.qkv + segment.token * qkv_width(attention);
     const int chunk = threadIdx.x % Block::CHUNKS, slot = job.batch.slots[segment.token];
     // Rows -2 and -1 stand for the key and the value.
-    auto kind_of = [](int row) { return row >= 0 ? Head::QUERY : row == -2 ? Head::KEY : Head::VALUE; };
+    auto kind_of = [](int row) {
+        return row >= 0 ? HeadKind::QUERY : row == -2 ? HeadKind::KEY : HeadKind::VALUE;
+    };
     auto load = [&](int row) {
         if (row >= segment.rows || chunk * CHUNK >= attention.head_size) return RawChunk{};
         const int number = row < 0 ? segment.kv_head : segment.first_head + row;
@@ -151,7 +153,7 @@ static __device__ void prepare_token(Block &block, const Decode &job, const Segm
     RawChunk raw = load(row), next = load(row + HEADS);
 #pragma unroll 1
     for (int first = -2;; first += HEADS, row += HEADS) {
-        const uint4 values = block.rotation.apply(attention, kind_of(row), raw);
+        const uint4 values = block.norm_and_rope.apply(attention, kind_of(row), raw);
         if (row >= 0 && row < ITEM_ROWS) Block::Tile::place_query(block.queries, row, chunk, values);
         if (first < 0 && segment.end == segment.length) {
             const auto stored = cache_chunk<Block::D, Block::IS_FP8>(attention, job.batch, slot, kind_of(row),
@@ -166,7 +168,7 @@ static __device__ void prepare_token(Block &block, const Decode &job, const Segm
 
 // `newest` is the new token's row in the tile, which may lie outside it.
 template <typename Block>
-static __device__ void attend_to_tile(RunningSoftmax<Block::D, 1> &softmax, Block &block,
+static __device__ void attend_to_tile(OnlineSoftmax<Block::D, 1> &softmax, Block &block,
                                       typename Block::Tile &tile, float scale, int newest) {
     if (newest < 0) return;
     if (newest < Block::WARP_KEYS) {
@@ -179,8 +181,8 @@ static __device__ void attend_to_tile(RunningSoftmax<Block::D, 1> &softmax, Bloc
     float scores[1][Block::WARP_KEYS / 8][4] = {};
     tile.score(scores[0], block.queries);
     if (newest < Block::WARP_KEYS - 1) softmax.mask(scores, [&](int) { return int2{0, newest}; });
-    softmax.weigh(scores, scale);
-    softmax.fade();
+    softmax.exponentiate(scores, scale);
+    softmax.rescale();
     tile.add_values(softmax.outputs[0], scores[0]);
     __syncwarp();
 }
@@ -192,12 +194,12 @@ static __device__ int skewed(int row, int dimension) {
 
 // The upper or the lower half of the warp's rows.
 template <int HALF, typename Block>
-static __device__ void publish_warp(Block &block, int stage, const RunningSoftmax<Block::D, 1> &softmax) {
+static __device__ void publish_warp(Block &block, int stage, const OnlineSoftmax<Block::D, 1> &softmax) {
     const int row = softmax.row(0, 0);
     const int2 places = Block::Tile::places();
-    const float weight = softmax.weight(0, HALF);
+    const float row_sum = softmax.row_sum(0, HALF);
     float *to = block.rings[warp_id()][stage].outputs[row];
-    if (lane_id() % 4 == 0) block.peak_and_weight[warp_id()][row] = {softmax.peaks[0][HALF], weight};
+    if (lane_id() % 4 == 0) block.max_and_sum[warp_id()][row] = {softmax.row_maxes[0][HALF], row_sum};
 #pragma unroll
     for (int n = 0; n < Block::D / 8; n += 2) {
         const float4 four =
@@ -207,35 +209,35 @@ static __device__ void publish_warp(Block &block, int stage, const RunningSoftma
     }
 }
 
-// Adds one entry of the results of `count` blocks, as they come. They send those before they wait for any.
+// Merges one entry of the results of `count` blocks, as they come. They send those before they wait for any.
 template <int D>
-static __device__ void collect(Blend &blend, Partial<D> *partials, int count, int entry) {
+static __device__ void merge_later_blocks(AttentionState &state, PartialResult<D> *partials, int count,
+                                          int entry) {
     constexpr int AT_ONCE = 10;
     constexpr unsigned MOST_SPINS = 1 << 27; // a minute or so
 #pragma unroll 1
     for (; count > 0; count -= AT_ONCE, partials += AT_ONCE) {
-        uint4 means[AT_ONCE] = {};
-        uint32_t log_weights[AT_ONCE], largest = EMPTY;
+        uint4 outputs[AT_ONCE] = {};
+        uint32_t lse[AT_ONCE], largest = EMPTY;
         for (unsigned spins = 0; largest == EMPTY; spins++) {
             if (spins == MOST_SPINS) __trap();
             largest = 0;
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++) {
-                log_weights[i] = i < count ? partials[i].log_weights[entry] : __float_as_uint(-INFINITY);
-                if (i < count) means[i] = peek(&partials[i].means[entry]);
+                lse[i] = i < count ? partials[i].lse[entry] : __float_as_uint(-INFINITY);
+                if (i < count) outputs[i] = peek(&partials[i].outputs[entry]);
             }
 #pragma unroll
-            for (int i = 0; i < AT_ONCE; i++)
-                largest = max(largest, max(log_weights[i], largest_word(means[i])));
+            for (int i = 0; i < AT_ONCE; i++) largest = max(largest, max(lse[i], largest_word(outputs[i])));
         }
-        blend.add<AT_ONCE>([&](int i) {
-            return Blend{__uint_as_float(log_weights[i]), 1, reinterpret_cast<const float4 &>(means[i])};
+        state.merge<AT_ONCE>([&](int i) {
+            return AttentionState{__uint_as_float(lse[i]), 1, reinterpret_cast<const float4 &>(outputs[i])};
         });
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) {
             if (i >= count) break;
-            empty(&partials[i].means[entry]);
-            partials[i].log_weights[entry] = EMPTY;
+            empty(&partials[i].outputs[entry]);
+            partials[i].lse[entry] = EMPTY;
         }
     }
 }
@@ -243,7 +245,7 @@ static __device__ void collect(Blend &blend, Partial<D> *partials, int count, in
 // Merges the rows that the warps have published. Writes the item's output, or posts it to the block that
 // will.
 template <typename Block>
-static __device__ void finish_rows(Block &block, int stage, const Decode &job, const Segment &segment,
+static __device__ void finish_rows(Block &block, int stage, const DecodeJob &job, const Segment &segment,
                                    int first_row) {
     constexpr int ROW_ENTRIES = Block::D / 4;
     const Attention &attention = job.attention;
@@ -253,33 +255,33 @@ static __device__ void finish_rows(Block &block, int stage, const Decode &job, c
     for (int row = threadIdx.x / ROW_ENTRIES; row < rows; row += THREADS / ROW_ENTRIES) {
         const int entry = (first_row + row) * ROW_ENTRIES + dimension / 4,
                   head = segment.first_head + first_row + row;
-        Blend blend;
-        blend.add<WARPS>([&](int warp) {
-            const float2 own = block.peak_and_weight[warp][row];
-            return Blend{own.x, own.y,
-                         *(float4 *)&block.rings[warp][stage].outputs[row][skewed(row, dimension)]};
+        AttentionState state;
+        state.merge<WARPS>([&](int warp) {
+            const float2 own = block.max_and_sum[warp][row];
+            return AttentionState{own.x, own.y,
+                                  *(float4 *)&block.rings[warp][stage].outputs[row][skewed(row, dimension)]};
         });
-        Partial<Block::D> *partial = (Partial<Block::D> *)job.partials + blockIdx.x;
+        PartialResult<Block::D> *partial = (PartialResult<Block::D> *)job.partials + blockIdx.x;
         if (!segment.starts_item) {
-            const float4 mean = blend.mean();
-            post(&partial->means[entry], sendable(reinterpret_cast<const uint4 &>(mean)));
-            partial->log_weights[entry] = sendable(__float_as_uint(blend.peak + __log2f(blend.weight)));
+            const float4 output = state.normalized();
+            post(&partial->outputs[entry], sendable(reinterpret_cast<const uint4 &>(output)));
+            partial->lse[entry] = sendable(__float_as_uint(state.row_max + __log2f(state.row_sum)));
             continue;
         }
         const Bf16 *query = job.qkv + segment.token * qkv_width(attention) + head * query_stride(&attention);
         const uint2 gates = attention.gated ? *(const uint2 *)(query + size + dimension) : uint2{};
-        collect(blend, partial + 1, segment.later_blocks, entry);
-        float4 mean = blend.mean();
+        merge_later_blocks(state, partial + 1, segment.later_blocks, entry);
+        float4 output = state.normalized();
         if (attention.gated) {
-            mean = {mean.x * sigmoid(unpack(gates.x).x), mean.y * sigmoid(unpack(gates.x).y),
-                    mean.z * sigmoid(unpack(gates.y).x), mean.w * sigmoid(unpack(gates.y).y)};
+            output = {output.x * sigmoid(unpack(gates.x).x), output.y * sigmoid(unpack(gates.x).y),
+                      output.z * sigmoid(unpack(gates.y).x), output.w * sigmoid(unpack(gates.y).y)};
         }
         *(uint2 *)(job.out + ((size_t)segment.token * attention.heads + head) * size +
-                   dimension) = {pack(mean.x, mean.y), pack(mean.z, mean.w)};
+                   dimension) = {pack(output.x, output.y), pack(output.z, output.w)};
     }
 }
 
-static __device__ void zero_padding_rows(const Decode &job) {
+static __device__ void zero_padding_rows(const DecodeJob &job) {
     int chunks = job.attention.heads * job.attention.head_size / CHUNK;
     for (int token = blockIdx.x; token < job.batch.decode_count; token += gridDim.x) {
         if (job.batch.spans[token].length) continue;
@@ -289,10 +291,10 @@ static __device__ void zero_padding_rows(const Decode &job) {
     }
 }
 
-// The smallest heads keep to 128 registers, which leaves room for another block of a product.
+// The smallest heads keep to 128 registers, which leaves room for another block of a GEMM.
 template <typename Block>
-static __global__ __launch_bounds__(THREADS, Block::D == 64 ? 4 : Block::MOST_BLOCKS) void attend_tokens(
-    const __grid_constant__ Decode job) {
+static __global__ __launch_bounds__(THREADS, Block::D == 64 ? 4 : Block::MOST_BLOCKS) void split_kv_decode(
+    const __grid_constant__ DecodeJob job) {
     Block &block = shared_as<Block>();
     auto &ring = block.rings[warp_id()];
     const int first_key = Block::WARP_KEYS * warp_id(); // of each tile
@@ -311,19 +313,20 @@ static __global__ __launch_bounds__(THREADS, Block::D == 64 ? 4 : Block::MOST_BL
     };
 #pragma unroll 1
     for (int i = 0; i < Block::STAGES; i++) refill();
-    // The rows past an item's are computed too, and garbage there would fade the others' sums for nothing.
+    // The rows past an item's are computed too, and garbage there would rescale the others' outputs for
+    // nothing.
     for (int i = threadIdx.x; i < ITEM_ROWS * Block::CHUNKS; i += THREADS)
         block.queries.chunks[i / Block::CHUNKS][i % Block::CHUNKS] = {};
     zero_padding_rows(job);
 
-    int rotated = -1; // the token that block.rotation is for
-    for (Segment segment; segments.next(job, segment); rotated = segment.token) {
-        if (segment.token != rotated) {
-            block.rotation.prepare(job.attention, segment.length - 1);
+    int prepared = -1; // the token that block.norm_and_rope is for
+    for (Segment segment; segments.next(job, segment); prepared = segment.token) {
+        if (segment.token != prepared) {
+            block.norm_and_rope.prepare(job.attention, segment.length - 1);
             __syncthreads();
         }
         prepare_token(block, job, segment);
-        RunningSoftmax<Block::D, 1> softmax;
+        OnlineSoftmax<Block::D, 1> softmax;
         for (int tile = segment.begin;; tile += Block::TILE_KEYS) {
             cp_async_wait<Block::STAGES - 1>();
             __syncwarp();
@@ -345,7 +348,7 @@ static __global__ __launch_bounds__(THREADS, Block::D == 64 ? 4 : Block::MOST_BL
         __syncthreads();
         refill();
     }
-    pdl_wait(); // a block with no work holds its place, as those of the products do
+    pdl_wait(); // a block with no work holds its place, as those of the GEMMs do
 }
 
 void empty_mail(CudaDevice *device) {
@@ -354,7 +357,7 @@ void empty_mail(CudaDevice *device) {
 }
 
 template <int D, bool IS_FP8>
-static void launch_decode(CudaDevice *device, const Decode &job) {
+static void launch_decode(CudaDevice *device, const DecodeJob &job) {
     using Deep = DecodeBlock<D, 3, IS_FP8>;
     using Shallow = DecodeBlock<D, 2, IS_FP8>;
     constexpr size_t HOPPER_BYTES = 228 << 10, RESERVED = 1 << 10; // of a multiprocessor; for each block
@@ -370,13 +373,13 @@ static void launch_decode(CudaDevice *device, const Decode &job) {
                                    : Deep::MOST_BLOCKS,
               blocks = sharing * device->multiprocessors;
     if (device->is_hopper && sharing * (sizeof(Deep) + RESERVED) <= HOPPER_BYTES)
-        return launch<attend_tokens<Deep>>(device, {blocks, THREADS, sizeof(Deep)}, job);
-    launch<attend_tokens<Shallow>>(device, {blocks, THREADS, sizeof(Shallow)}, job);
+        return launch<split_kv_decode<Deep>>(device, {blocks, THREADS, sizeof(Deep)}, job);
+    launch<split_kv_decode<Shallow>>(device, {blocks, THREADS, sizeof(Shallow)}, job);
 }
 
 void attend_decode(CudaDevice *device, Bf16 *out, const Bf16 *qkv, const Attention *attention,
                    const Batch *batch) {
-    const Decode job = {
+    const DecodeJob job = {
         out, qkv, *attention, *batch, attention->heads / attention->kv_heads, device->scratch.mail};
     with_padded_head(attention->head_size, [&](auto d) {
         attention->fp8_cache ? launch_decode<d(), true>(device, job) : launch_decode<d(), false>(device, job);

@@ -1,5 +1,5 @@
 // Writing and reading a cache in FP8, whose pages are as cache_row_bytes describes. Rows are numbered as they
-// would lie in a cache of bf16. Scales are powers of two, so widening is exact.
+// would lie in a cache of bf16. Scales are powers of two, so dequantizing is exact.
 #pragma once
 
 #include "kernels/cuda/fp8.cuh"
@@ -12,24 +12,24 @@ struct Fp8Eight {
     float scale;
 
     // The bits of the largest power of two in a chunk's values.
-    static __device__ uint32_t peak_of(uint4 chunk) {
+    static __device__ uint32_t max_exponent_of(uint4 chunk) {
         constexpr uint32_t EXPONENT = 0x7f800000;
         const Eight all = Eight::of(chunk);
-        uint32_t peak = __float_as_uint(FP8_LEAST_PEAK);
+        uint32_t max_exponent = __float_as_uint(FP8_LEAST_PEAK);
 #pragma unroll
-        for (float value : all.values) peak = max(peak, __float_as_uint(value) & EXPONENT);
-        return peak;
+        for (float value : all.values) max_exponent = max(max_exponent, __float_as_uint(value) & EXPONENT);
+        return max_exponent;
     }
 
-    static __device__ Fp8Eight of(uint4 chunk, uint32_t peak_of_row) {
-        const float scale = __uint_as_float(peak_of_row) * 0x1p-7F, inverse = __fdividef(1, scale);
+    static __device__ Fp8Eight of(uint4 chunk, uint32_t row_exponent) {
+        const float scale = __uint_as_float(row_exponent) * 0x1p-7F, inverse = __fdividef(1, scale);
         auto two = [&](uint32_t pair) {
             return two_in_fp8(unpack(pair).x * inverse, unpack(pair).y * inverse);
         };
         return {{two(chunk.x) | two(chunk.y) << 16, two(chunk.z) | two(chunk.w) << 16}, scale};
     }
 
-    __device__ uint4 widened() const {
+    __device__ uint4 dequantized() const {
         const uint32_t growth = pack(FP8_SHRINK, FP8_SHRINK), scales = pack(scale, scale);
         return widen_fp8(values, [&](uint32_t pair) { return mul_bf16x2(mul_bf16x2(pair, growth), scales); });
     }
@@ -100,14 +100,14 @@ struct Fp8Rows : SharedRows<D / 2, ROWS> {
         }
     }
 
-    // Once the warp has waited for its copies, and met.
+    // Once the warp has waited for its copies, and synchronised.
     template <typename Rows>
-    __device__ void widen_into(Rows &to, int first_row) {
+    __device__ void dequantize_into(Rows &to, int first_row) {
         static_assert(ROWS * Rows::CHUNKS % WARP == 0, "all lanes have a share");
 #pragma unroll 8
         for (int first = 0; first < ROWS * Rows::CHUNKS; first += WARP) {
             const int row = (first + lane_id()) / Rows::CHUNKS, chunk = (first + lane_id()) % Rows::CHUNKS;
-            *to.at(first_row + row, chunk) = Fp8Eight{eight(row, chunk), scales[row]}.widened();
+            *to.at(first_row + row, chunk) = Fp8Eight{eight(row, chunk), scales[row]}.dequantized();
         }
     }
 

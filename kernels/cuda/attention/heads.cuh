@@ -1,20 +1,20 @@
-// A token's queries, keys and values on their way from qkv: the head norm, RoPE, and the cache write.
+// A token's queries, keys and values on their way from qkv: QK-norm, RoPE, and the cache write.
 // D / CHUNK neighbouring lanes share a head, with a chunk each.
 #pragma once
 
 #include "kernels/cuda/attention/attention.cuh"
 
-enum class Head { QUERY, KEY, VALUE };
+enum class HeadKind { QUERY, KEY, VALUE };
 
 // Where a head starts in a row of qkv. The value past the last gives the row's width.
-inline __host__ __device__ int head_start(const Attention &attention, Head kind, int number) {
-    if (kind == Head::QUERY) return number * query_stride(&attention);
+inline __host__ __device__ int head_start(const Attention &attention, HeadKind kind, int number) {
+    if (kind == HeadKind::QUERY) return number * query_stride(&attention);
     return attention.heads * query_stride(&attention) +
-           ((kind == Head::VALUE) * attention.kv_heads + number) * attention.head_size;
+           ((kind == HeadKind::VALUE) * attention.kv_heads + number) * attention.head_size;
 }
 
 inline __host__ __device__ size_t qkv_width(const Attention &attention) {
-    return head_start(attention, Head::VALUE, attention.kv_heads);
+    return head_start(attention, HeadKind::VALUE, attention.kv_heads);
 }
 
 // The dimension that RoPE pairs with this one, or else itself.
@@ -43,12 +43,12 @@ struct RawChunk {
 
 // The norm's gains and RoPE at one position, in shared memory.
 template <int D>
-struct Rotation {
+struct NormAndRope {
     static constexpr int LANES = D / CHUNK;
     // For queries and for keys, what each of two dimensions takes of itself and of its partner.
     float4 factors[2][CHUNK / 2][LANES];
 
-    // The block calls it, and must then meet.
+    // The block calls it, and must then synchronise.
     __device__ void prepare(const Attention &attention, int position) {
 #pragma unroll 1
         for (int i = threadIdx.x; i < D; i += blockDim.x) {
@@ -59,47 +59,49 @@ struct Rotation {
                               norm.zero_centred + to_float(norm.gain[partner])};
             };
             const float2 both[] = {gains(attention.q_norm), gains(attention.k_norm)},
-                         turn =
-                             own == partner ? float2{1, 0} : turn_of(attention, position, min(own, partner));
+                         cos_sin = own == partner ? float2{1, 0}
+                                                  : rope_cos_sin(attention, position, min(own, partner));
 #pragma unroll
             for (int k = 0; k < 2; k++) {
                 ((float2 *)&factors[k][i % CHUNK / 2][i / CHUNK])[i % 2] = {
-                    turn.x * both[k].x, (own < partner ? -turn.y : turn.y) * both[k].y};
+                    cos_sin.x * both[k].x, (own < partner ? -cos_sin.y : cos_sin.y) * both[k].y};
             }
         }
     }
 
     // The whole warp calls it, with zeros past the end of a head.
-    __device__ uint4 apply(const Attention &attention, Head kind, RawChunk raw) const {
+    __device__ uint4 apply(const Attention &attention, HeadKind kind, RawChunk raw) const {
         const Eight own = Eight::of(raw.own), partners = Eight::of(raw.partners);
         float scale = 1;
         if (attention.q_norm.gain) {
-            const float epsilon = kind == Head::QUERY ? attention.q_norm.epsilon : attention.k_norm.epsilon;
+            const float epsilon =
+                kind == HeadKind::QUERY ? attention.q_norm.epsilon : attention.k_norm.epsilon;
             scale =
                 rsqrtf(__fdividef(reduce_lanes<LANES>(own.squares(), Sum()), attention.head_size) + epsilon);
         }
-        Eight turned;
+        Eight rotated;
 #pragma unroll
         for (int i = 0; i < CHUNK; i += 2) {
-            const float4 by = factors[kind != Head::QUERY][i / 2][threadIdx.x % LANES];
-            turned.values[i] = scale * (own.values[i] * by.x + partners.values[i] * by.y);
-            turned.values[i + 1] = scale * (own.values[i + 1] * by.z + partners.values[i + 1] * by.w);
+            const float4 by = factors[kind != HeadKind::QUERY][i / 2][threadIdx.x % LANES];
+            rotated.values[i] = scale * (own.values[i] * by.x + partners.values[i] * by.y);
+            rotated.values[i + 1] = scale * (own.values[i + 1] * by.z + partners.values[i + 1] * by.w);
         }
-        return kind == Head::VALUE ? raw.own : turned.packed();
+        return kind == HeadKind::VALUE ? raw.own : rotated.packed();
     }
 };
 
 // The whole warp calls it, and the lanes that `store` put their chunk of a key or value in the cache. Returns
 // the chunk in the cache's format.
 template <int D, bool IS_FP8>
-__device__ auto cache_chunk(const Attention &attention, const Batch &batch, int slot, Head kind, int kv_head,
-                            uint4 values, bool stores) {
+__device__ auto cache_chunk(const Attention &attention, const Batch &batch, int slot, HeadKind kind,
+                            int kv_head, uint4 values, bool stores) {
     const int chunk = threadIdx.x % (D / CHUNK);
-    const uint32_t row = key_row(attention, batch, slot, kv_head) + (kind == Head::VALUE) * batch.block_size;
+    const uint32_t row =
+        key_row(attention, batch, slot, kv_head) + (kind == HeadKind::VALUE) * batch.block_size;
     stores &= chunk * CHUNK < attention.head_size;
     if constexpr (IS_FP8) {
         const Fp8Eight eight =
-            Fp8Eight::of(values, reduce_lanes<D / CHUNK>(Fp8Eight::peak_of(values), Largest()));
+            Fp8Eight::of(values, reduce_lanes<D / CHUNK>(Fp8Eight::max_exponent_of(values), Largest()));
         if (stores) fp8_cache_of(attention, batch).store(row, chunk, eight);
         return eight;
     } else {

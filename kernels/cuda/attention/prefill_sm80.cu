@@ -1,11 +1,12 @@
-// Attention for spans of many tokens: one kernel rotates and stores them, and a second attends. On Hopper a
-// cache in FP8 is widened in between, as far as there is room.
+// Prefill attention by FlashAttention-2, over the paged cache. One kernel applies QK-norm and RoPE and writes
+// the cache, and a second attends. Hopper takes prefill_sm90.cu for the second, and a cache in FP8 is
+// dequantized for it in between, as far as there is room.
 #include "kernels/cuda/attention/heads.cuh"
-#include "kernels/cuda/attention/piece.cuh"
+#include "kernels/cuda/attention/prefill.cuh"
 
 constexpr int WARPS = 4, THREADS = WARPS * WARP;
 
-// The tensor copy engine reads whole boxes, and even a weight of zero would spread a NaN among the values.
+// TMA reads whole boxes, and even a probability of zero would spread a NaN among the values.
 static __device__ void zero_rest_of_box(const Attention &attention, const Batch &batch, int slot) {
     int chunks = (~slot & (box_rows(batch) - 1)) * attention.head_size / CHUNK;
     for (int kv_head = warp_id(); kv_head < attention.kv_heads; kv_head += blockDim.x / WARP) {
@@ -20,7 +21,7 @@ template <int D, bool IS_FP8>
 static __global__ __launch_bounds__(2 * THREADS) void rotate_and_store(Bf16 *qkv, const Attention attention,
                                                                        const Batch batch) {
     constexpr int CHUNKS = D / CHUNK, HEADS = 2 * THREADS / CHUNKS, AT_ONCE = 3;
-    __shared__ Rotation<D> rotation;
+    __shared__ NormAndRope<D> norm_and_rope;
     pdl_launch_dependents();
     const int token = batch.decode_count + blockIdx.x, slot = batch.slots[token],
               position = batch.positions[token], chunk = threadIdx.x % CHUNKS;
@@ -32,7 +33,7 @@ static __global__ __launch_bounds__(2 * THREADS) void rotate_and_store(Bf16 *qkv
 #pragma unroll 1
     for (int first = 0; first < heads; first += AT_ONCE * HEADS) {
         struct {
-            Head kind;
+            HeadKind kind;
             int number;
             bool exists;
             RawChunk raw;
@@ -41,18 +42,22 @@ static __global__ __launch_bounds__(2 * THREADS) void rotate_and_store(Bf16 *qkv
         for (int i = 0; i < AT_ONCE; i++) {
             const int head = first + i * HEADS + threadIdx.x / CHUNKS;
             auto &[kind, number, exists, raw] = own[i];
-            kind = head < attention.heads ? Head::QUERY : head < first_value ? Head::KEY : Head::VALUE;
-            number = head - (kind == Head::QUERY ? 0 : kind == Head::KEY ? attention.heads : first_value);
+            kind = head < attention.heads ? HeadKind::QUERY
+                   : head < first_value   ? HeadKind::KEY
+                                          : HeadKind::VALUE;
+            number = head - (kind == HeadKind::QUERY ? 0
+                             : kind == HeadKind::KEY ? attention.heads
+                                                     : first_value);
             exists = head < heads && chunk * CHUNK < attention.head_size;
             if (exists) raw = RawChunk::load(attention, qkv + head_start(attention, kind, number), chunk);
         }
         if (slot < 0) return;
-        if (first == 0) rotation.prepare(attention, position);
+        if (first == 0) norm_and_rope.prepare(attention, position);
         __syncthreads();
 #pragma unroll
         for (const auto &[kind, number, exists, raw] : own) {
-            const uint4 values = rotation.apply(attention, kind, raw);
-            const bool is_cached = exists && kind != Head::QUERY;
+            const uint4 values = norm_and_rope.apply(attention, kind, raw);
+            const bool is_cached = exists && kind != HeadKind::QUERY;
             if (exists && !is_cached) ((uint4 *)(qkv + head_start(attention, kind, number)))[chunk] = values;
             if (__any_sync(ALL_LANES, is_cached))
                 cache_chunk<D, IS_FP8>(attention, batch, slot, kind, number, values, is_cached);
@@ -63,7 +68,8 @@ static __global__ __launch_bounds__(2 * THREADS) void rotate_and_store(Bf16 *qkv
 
 // A warp a position of the staged spans. Bound by memory.
 template <int D>
-static __global__ __launch_bounds__(STAGED_BOX *WARP) void widen_cache(const __grid_constant__ Prefill job) {
+static __global__
+__launch_bounds__(STAGED_BOX *WARP) void dequantize_cache(const __grid_constant__ PrefillJob job) {
     constexpr int CHUNKS = D / CHUNK;
     const Attention &attention = job.attention;
     const Fp8Cache cache = fp8_cache_of(attention, job.batch);
@@ -88,7 +94,7 @@ static __global__ __launch_bounds__(STAGED_BOX *WARP) void widen_cache(const __g
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++) {
                 if (page + i * STEP < pages)
-                    *(uint4 *)(to + (page + i * STEP) * cache.size) = eights[i].widened();
+                    *(uint4 *)(to + (page + i * STEP) * cache.size) = eights[i].dequantized();
             }
         }
     }
@@ -101,63 +107,64 @@ struct Bf16Source {
     static constexpr bool IS_STAGED = false, TAKES_LEFTOVERS = false;
     KeysAndValues<D, KEYS> stages[2];
 
-    __device__ void fetch(const Prefill &job, const Piece &piece, int stage, int key) {
+    __device__ void fetch(const PrefillJob &job, const QueryTile &q_tile, int stage, int key) {
         const int row = 16 * warp_id();
         if (row < KEYS) {
-            copy_positions<16>(stages[stage], row, job.attention, job.batch, piece.first_block, piece.kv_head,
-                               key + row, piece.end);
+            copy_positions<16>(stages[stage], row, job.attention, job.batch, q_tile.first_block,
+                               q_tile.kv_head, key + row, q_tile.end);
         }
     }
 
-    // Once the block has waited for its copies, and met.
+    // Once the block has waited for its copies, and synchronised.
     __device__ auto &tile(int stage) {
         return stages[stage];
     }
 };
 
-// The next tile arrives while the last, which has been widened, is in use.
+// The next tile arrives while the last, which has been dequantized, is in use.
 template <int D_>
 struct Fp8Source {
     static constexpr int D = D_, KEY_SIZE = D, KEYS = D <= 64 ? 64 : 32;
     static constexpr bool IS_STAGED = false, TAKES_LEFTOVERS = true;
-    KeysAndValues<D, KEYS> widened;
+    KeysAndValues<D, KEYS> dequantized;
     Fp8Positions<D, 16> fetched[KEYS / 16];
 
-    __device__ void fetch(const Prefill &job, const Piece &piece, int, int key) {
+    __device__ void fetch(const PrefillJob &job, const QueryTile &q_tile, int, int key) {
         if (16 * warp_id() < KEYS) {
-            fetched[warp_id()].fetch(job.attention, job.batch, piece.first_block, piece.kv_head,
-                                     key + 16 * warp_id(), piece.end);
+            fetched[warp_id()].fetch(job.attention, job.batch, q_tile.first_block, q_tile.kv_head,
+                                     key + 16 * warp_id(), q_tile.end);
         }
     }
 
     __device__ auto &tile(int) {
-        if (16 * warp_id() < KEYS) fetched[warp_id()].widen_into(widened, 16 * warp_id());
+        if (16 * warp_id() < KEYS) fetched[warp_id()].dequantize_into(dequantized, 16 * warp_id());
         __syncthreads();
-        return widened;
+        return dequantized;
     }
 };
 
 struct ExpandedSource {
-    static constexpr int D = EXPANDED_SIZE, KEY_SIZE = D + SHARED_SIZE, KEYS = 32;
+    static constexpr int D = EXPANDED_SIZE, KEY_SIZE = D + MLA_ROPE_SIZE, KEYS = 32;
     static constexpr bool IS_STAGED = true, TAKES_LEFTOVERS = false;
     struct {
         SharedRows<KEY_SIZE, KEYS> keys;
         SharedRows<D, KEYS> values;
     } stages[2];
 
-    __device__ void fetch(const Prefill &job, const Piece &piece, int stage, int key) {
+    __device__ void fetch(const PrefillJob &job, const QueryTile &q_tile, int stage, int key) {
         constexpr int ROW_THREADS = THREADS / KEYS, CHUNKS = D / CHUNK;
         const int row = threadIdx.x / ROW_THREADS;
-        const bool exists = key + row < piece.end;
-        const Bf16 *all = job.staging.row(piece.first_block + key + row), *own = all + piece.kv_head * 2 * D;
+        const bool exists = key + row < q_tile.end;
+        const Bf16 *all = job.staging.row(q_tile.first_block + key + row),
+                   *own = all + q_tile.kv_head * 2 * D;
 #pragma unroll
         for (int i = 0; i < CHUNKS; i += ROW_THREADS) {
             const int chunk = i + threadIdx.x % ROW_THREADS;
             cp_async_16(stages[stage].keys.at(row, chunk), own + chunk * CHUNK, exists);
             cp_async_16(stages[stage].values.at(row, chunk), own + D + chunk * CHUNK, exists);
-            if (i < SHARED_SIZE / CHUNK)
+            if (i < MLA_ROPE_SIZE / CHUNK)
                 cp_async_16(stages[stage].keys.at(row, CHUNKS + chunk),
-                            all + job.shared_column() + chunk * CHUNK, exists);
+                            all + job.rope_column() + chunk * CHUNK, exists);
         }
     }
 
@@ -175,7 +182,7 @@ struct PrefillBlock {
 
 // One warp's queries, from `first_row` on, attend to a tile. Only if `masked` is seen(row) asked.
 template <int D, int TILES, typename Queries, typename Tile, typename Seen>
-static __device__ void attend_to_tile(RunningSoftmax<D, TILES> &softmax, Queries &queries, int first_row,
+static __device__ void attend_to_tile(OnlineSoftmax<D, TILES> &softmax, Queries &queries, int first_row,
                                       Tile &tile, float scale, bool masked, Seen seen) {
     constexpr int KEYS = decltype(tile.keys)::COUNT;
     const int lane = lane_id();
@@ -188,7 +195,7 @@ static __device__ void attend_to_tile(RunningSoftmax<D, TILES> &softmax, Queries
             q[m] = ldmatrix(queries.at(first_row + 16 * m + lane % 16, chunk + lane / 16));
 #pragma unroll
         for (int n = 0; n < KEYS / 8; n += 2) {
-            uint4 k = ldmatrix(tile.keys.pair_of_eights(n, chunk));
+            uint4 k = ldmatrix(tile.keys.b_fragment_address(n, chunk));
 #pragma unroll
             for (int m = 0; m < TILES; m++) {
                 mma(scores[m][n], q[m], k.x, k.y);
@@ -197,88 +204,89 @@ static __device__ void attend_to_tile(RunningSoftmax<D, TILES> &softmax, Queries
         }
     }
     if (masked) softmax.mask(scores, seen);
-    softmax.weigh(scores, scale);
-    softmax.fade();
+    softmax.exponentiate(scores, scale);
+    softmax.rescale();
 #pragma unroll
     for (int n = 0; n < KEYS / 8; n += 2) {
-        uint4 odds[TILES];
+        uint4 probabilities[TILES];
 #pragma unroll
-        for (int m = 0; m < TILES; m++) odds[m] = as_operand(scores[m][n], scores[m][n + 1]);
+        for (int m = 0; m < TILES; m++) probabilities[m] = as_a_fragment(scores[m][n], scores[m][n + 1]);
 #pragma unroll
         for (int chunk = 0; chunk < D / CHUNK; chunk += 2) {
             uint4 v = ldmatrix_trans(tile.values.at(8 * n + lane % 16, chunk + lane / 16));
 #pragma unroll
             for (int m = 0; m < TILES; m++) {
-                mma(softmax.outputs[m][chunk], odds[m], v.x, v.y);
-                mma(softmax.outputs[m][chunk + 1], odds[m], v.z, v.w);
+                mma(softmax.outputs[m][chunk], probabilities[m], v.x, v.y);
+                mma(softmax.outputs[m][chunk + 1], probabilities[m], v.z, v.w);
             }
         }
     }
 }
 
 template <typename Source>
-static __device__ void attend_piece(PrefillBlock<Source> &block, const Prefill &job, const Pieces &pieces,
-                                    const Piece &piece) {
+static __device__ void attend_q_tile(PrefillBlock<Source> &block, const PrefillJob &job,
+                                     const TileScheduler &scheduler, const QueryTile &q_tile) {
     using Block = PrefillBlock<Source>;
     constexpr int CHUNKS = Source::KEY_SIZE / CHUNK;
     const int key_size = job.attention.head_size + Source::KEY_SIZE - Source::D;
     auto fetch = [&](int stage, int key) {
-        if (key < piece.end) block.source.fetch(job, piece, stage, key);
+        if (key < q_tile.end) block.source.fetch(job, q_tile, stage, key);
         cp_async_commit();
     };
     for (int i = threadIdx.x; i < Block::ROWS * CHUNKS; i += THREADS) {
         const int row = i / CHUNKS, chunk = i % CHUNKS;
-        const Bf16 *head = pieces.head_of(piece, min(row, piece.rows - 1), job.queries);
+        const Bf16 *head = scheduler.head_of(q_tile, min(row, q_tile.rows - 1), job.queries);
         cp_async_16(block.queries.at(row, chunk), head + chunk * CHUNK, chunk * CHUNK < key_size);
     }
-    fetch(0, piece.begin);
+    fetch(0, q_tile.begin);
 
-    RunningSoftmax<Source::D, Block::TILES> softmax;
+    OnlineSoftmax<Source::D, Block::TILES> softmax;
     const int warp_row = warp_id() * Block::WARP_ROWS;
 #pragma unroll 1
-    for (int key = piece.begin, stage = 0; key < piece.end; key += Source::KEYS, stage ^= 1) {
+    for (int key = q_tile.begin, stage = 0; key < q_tile.end; key += Source::KEYS, stage ^= 1) {
         cp_async_wait<0>();
         __syncthreads();
         auto &tile = block.source.tile(stage);
         fetch(stage ^ 1, key + Source::KEYS);
         attend_to_tile(softmax, block.queries, warp_row, tile, job.attention.scale,
-                       piece.needs_mask(key, Source::KEYS),
-                       [&](int row) { return pieces.keys_seen(piece, warp_row + row, key); });
+                       q_tile.needs_mask(key, Source::KEYS),
+                       [&](int row) { return scheduler.keys_seen(q_tile, warp_row + row, key); });
     }
     cp_async_wait<0>(); // a padding span never entered the loop
-    job.write(softmax, pieces, piece, warp_row);
+    job.write(softmax, scheduler, q_tile, warp_row);
 }
 
-// Bound by the tensor cores.
+// A block a query tile, and a warp for each 16 or 32 of its rows. Bound by the tensor cores.
 template <typename Source>
-static __global__ __launch_bounds__(THREADS, 2) void attend_rows(const __grid_constant__ Prefill job) {
+static __global__ __launch_bounds__(THREADS,
+                                    2) void flash_attention_sm80(const __grid_constant__ PrefillJob job) {
     pdl_launch_dependents();
-    const Pieces pieces = {job.attention, job.batch, PrefillBlock<Source>::ROWS,
-                           StagedSpans(job.staging, job.batch), Source::IS_STAGED};
+    const TileScheduler scheduler = {job.attention, job.batch, PrefillBlock<Source>::ROWS,
+                                     StagedSpans(job.staging, job.batch), Source::IS_STAGED};
     for (int number = blockIdx.x;; number += gridDim.x) {
-        const Piece piece = pieces.find(number);
+        const QueryTile q_tile = scheduler.find(number);
         pdl_wait();
-        if (piece.rows == 0) return;
+        if (q_tile.rows == 0) return;
         __syncthreads();
-        attend_piece(shared_as<PrefillBlock<Source>>(), job, pieces, piece);
-        if (!Source::TAKES_LEFTOVERS) return; // there is a block for each piece
+        attend_q_tile(shared_as<PrefillBlock<Source>>(), job, scheduler, q_tile);
+        if (!Source::TAKES_LEFTOVERS) return; // there is a block for each query tile
     }
 }
 
 template <typename Source>
-static void launch_rows(CudaDevice *device, const Prefill &job) {
+static void launch_sm80(CudaDevice *device, const PrefillJob &job) {
     using Block = PrefillBlock<Source>;
-    const int blocks = blocks_for(device, most_pieces(job.attention, job.batch, Block::ROWS),
+    const int blocks = blocks_for(device, most_q_tiles(job.attention, job.batch, Block::ROWS),
                                   job.staging.room && Source::TAKES_LEFTOVERS);
-    launch<attend_rows<Source>>(device, {blocks, THREADS, sizeof(Block)}, job);
+    launch<flash_attention_sm80<Source>>(device, {blocks, THREADS, sizeof(Block)}, job);
 }
 
-void attend_expanded(CudaDevice *device, const Prefill &job) {
-    device->is_hopper ? attend_on_hopper(device, job) : launch_rows<ExpandedSource>(device, job);
+void attend_expanded(CudaDevice *device, const PrefillJob &job) {
+    device->is_hopper ? attend_on_hopper(device, job) : launch_sm80<ExpandedSource>(device, job);
 }
 
 template <int D, bool IS_FP8>
-static void launch_prefill(CudaDevice *device, Prefill job) {
+static void launch_prefill(CudaDevice *device, PrefillJob job) {
     const Attention &attention = job.attention;
     const Batch &batch = job.batch;
     const bool suits_hopper =
@@ -286,20 +294,20 @@ static void launch_prefill(CudaDevice *device, Prefill job) {
     launch<rotate_and_store<D, IS_FP8>>(device, {batch.token_count - batch.decode_count, 2 * THREADS},
                                         job.queries.first, attention, batch);
     if (!IS_FP8)
-        return suits_hopper ? attend_on_hopper(device, job) : launch_rows<Bf16Source<D>>(device, job);
-    if (suits_hopper) job.staging = Staging::from(device, device->scratch.work, job.shared_column(), 1);
-    launch_rows<Fp8Source<D>>(device, job);
+        return suits_hopper ? attend_on_hopper(device, job) : launch_sm80<Bf16Source<D>>(device, job);
+    if (suits_hopper) job.staging = Staging::from(device, device->scratch.work, job.rope_column(), 1);
+    launch_sm80<Fp8Source<D>>(device, job);
     if (!job.staging.room) return;
-    launch<widen_cache<D>>(device, {4 * device->multiprocessors, STAGED_BOX * WARP}, job);
+    launch<dequantize_cache<D>>(device, {4 * device->multiprocessors, STAGED_BOX * WARP}, job);
     attend_on_hopper(device, job);
 }
 
 void attend_prefill(CudaDevice *device, Bf16 *out, Bf16 *qkv, const Attention *attention,
                     const Batch *batch) {
-    const Prefill job = {*attention,
-                         *batch,
-                         {qkv, qkv_width(*attention), query_stride(attention)},
-                         {out, (size_t)attention->heads * attention->head_size, attention->head_size}};
+    const PrefillJob job = {*attention,
+                            *batch,
+                            {qkv, qkv_width(*attention), query_stride(attention)},
+                            {out, (size_t)attention->heads * attention->head_size, attention->head_size}};
     with_padded_head(attention->head_size, [&](auto d) {
         attention->fp8_cache ? launch_prefill<d(), true>(device, job)
                              : launch_prefill<d(), false>(device, job);

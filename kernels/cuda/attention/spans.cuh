@@ -3,8 +3,8 @@
 
 #include "kernels/cuda/primitives.cuh"
 
-// Numbers the pieces of work span after span, count(span) for each, and finds piece `wanted`: returns its
-// span (or `end`), and sets `before` to the pieces of earlier spans. The whole warp calls it.
+// Numbers some tasks span after span, count(span) for each, and finds task `wanted`: returns its
+// span (or `end`), and sets `before` to the tasks of earlier spans. The whole warp calls it.
 template <typename Count>
 __device__ int find_span(const Span *spans, int begin, int end, int wanted, int &before, Count count) {
     before = 0;

@@ -1,5 +1,6 @@
 // Prefill attention is fastest over keys and values in bf16. Where the cache holds something else, a kernel
-// first lays whole sequences out in scratch memory. Only the device knows their lengths, so it decides which.
+// first stages whole sequences in scratch memory: it dequantizes an FP8 cache, or expands MLA's latents. Only
+// the device knows their lengths, so it decides which.
 #pragma once
 
 #include "kernels/cuda/attention/spans.cuh"
@@ -7,7 +8,7 @@
 constexpr int STAGED_BOX = 16; // a sequence is padded with finite rows to a multiple of this
 
 struct Staging {
-    // A position's row has each KV head's key and value, and then the part of the keys that all heads share.
+    // A position's row has each KV head's key and value, and then in MLA the RoPE key, which all heads share.
     Bf16 *rows;
     int width, room;   // in values and in rows
     int fewest_tokens; // of a span that is worth it
@@ -23,13 +24,13 @@ struct Staging {
     }
 };
 
-// A block for each piece of work. But what the staging leaves is mostly nothing, which few blocks find
-// sooner.
-inline int blocks_for(const CudaDevice *device, int most_pieces, bool are_left_over) {
-    return are_left_over ? MIN(most_pieces, 2 * device->multiprocessors) : most_pieces;
+// A block for each query tile. But usually the staging leaves no span over, which few blocks find out sooner.
+inline int blocks_for(const CudaDevice *device, int most_q_tiles, bool are_left_over) {
+    return are_left_over ? MIN(most_q_tiles, 2 * device->multiprocessors) : most_q_tiles;
 }
 
-// Those that are worth it, in order, for as long as there is room. The whole warp calls what takes a batch.
+// The spans that are staged: those that are worth it, in order, for as long as there is room. The whole warp
+// calls what takes a batch.
 struct StagedSpans {
     int fewest_tokens, end_token = INT_MAX;
 

@@ -1,4 +1,4 @@
-// What a delta net's decode and prefill share. Heads are padded with zeros to DELTA_SIZE, and where a warp
+// What Gated DeltaNet's decode and prefill share. Heads are padded with zeros to DELTA_SIZE, and where a warp
 // works on one, each lane has four neighbouring channels.
 #pragma once
 
@@ -14,7 +14,7 @@ static_assert(DELTA_SIZE == 4 * WARP, "a lane has four channels");
 enum { QUERY, KEY, VALUE, PARTS };
 
 // A value head.
-struct Head {
+struct ValueHead {
     int key_head, member; // of that one's group
 };
 
@@ -54,29 +54,29 @@ struct DeltaJob {
         return net.key_heads * net.group;
     }
 
-    __device__ Head head(int number) const {
+    __device__ ValueHead head(int number) const {
         return {number / net.group, number % net.group};
     }
 
-    __device__ int number_of(Head head) const {
+    __device__ int number_of(ValueHead head) const {
         return head.key_head * net.group + head.member;
     }
 
     // Of its key head.
-    __device__ float *state(int slot, Head head) const {
+    __device__ float *key_head_state(int slot, ValueHead head) const {
         return (float *)(states + ((size_t)(slot - 1) * net.key_heads + head.key_head) * head_bytes);
     }
 
     // Null for no slot.
-    __device__ float *memory(int slot, Head head) const {
-        return slot ? state(slot, head) + head.member * net.key_size * net.value_size : nullptr;
+    __device__ float *state_matrix(int slot, ValueHead head) const {
+        return slot ? key_head_state(slot, head) + head.member * net.key_size * net.value_size : nullptr;
     }
 
     __device__ bool has_values() const {
         return 4 * lane_id() < net.value_size;
     }
 
-    __device__ uint2 z(int token, Head head) const {
+    __device__ uint2 z(int token, ValueHead head) const {
         const int column = delta_columns(&net, head.key_head, net.grouped).z + head.member * net.value_size;
         return has_values() ? ((const uint2 *)(qkvz + token * widths.qkvz + column))[lane_id()] : uint2{};
     }
@@ -88,26 +88,26 @@ struct DeltaJob {
     }
 
     // This lane's, if it has_values.
-    __device__ uint2 &result(int token, Head head) const {
+    __device__ uint2 &result(int token, ValueHead head) const {
         return ((uint2 *)(out + token * widths.out + number_of(head) * net.value_size))[lane_id()];
     }
 
-    // norm(read) * silu(z). The whole warp calls it.
-    __device__ uint2 gated_norm(Four read, Four gain, uint2 z) const {
-        read = read.times(rsqrtf(__fdividef(read.dot(read), net.value_size) + net.norm.epsilon));
+    // norm(output) * silu(z). The whole warp calls it.
+    __device__ uint2 gated_norm(Four output, Four gain, uint2 z) const {
+        output = output.times(rsqrtf(__fdividef(output.dot(output), net.value_size) + net.norm.epsilon));
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            read.values[i] = swiglu(Four::of(z).values[i], read.values[i] * gain.values[i]);
-        return read.packed();
+            output.values[i] = swiglu(Four::of(z).values[i], output.values[i] * gain.values[i]);
+        return output.packed();
     }
 };
 
-// How fast a head forgets and learns. It may be made before the kernel's inputs are ready.
-struct Rates {
+// A token's two gates for one head. It may be constructed before the PDL wait.
+struct DecayAndBeta {
     const Bf16 *b, *a;
     float a_log, dt_bias;
 
-    __device__ Rates(const DeltaJob &job, int token, Head head)
+    __device__ DecayAndBeta(const DeltaJob &job, int token, ValueHead head)
         : a_log(job.net.a_log[job.number_of(head)]), dt_bias(job.net.dt_bias[job.number_of(head)]) {
         const DeltaColumns columns = delta_columns(&job.net, head.key_head, job.net.grouped);
         const Bf16 *row = job.ba + token * job.widths.ba + head.member;
@@ -124,26 +124,26 @@ struct Rates {
 // One warp's causal convolution of one part. A shorter one has zeros for its oldest taps.
 struct Convolution {
     const DeltaJob &job;
-    const Head head;
+    const ValueHead head;
     const int part;
     const bool is_active = 4 * lane_id() < (part == VALUE ? job.net.value_size : job.net.key_size);
-    const int missing = DELTA_TAPS - job.net.conv_width;
+    const int missing = DELTA_CONV_WIDTH - job.net.conv_width;
     const Bf16 *const column = job.qkvz + first_of(job.net.grouped);
-    Four weights[DELTA_TAPS] = {}, past[DELTA_TAPS - 1] = {};
+    Four weights[DELTA_CONV_WIDTH] = {}, past[DELTA_CONV_WIDTH - 1] = {};
 
     // It goes on from a slot of state, or from zeros.
-    __device__ Convolution(const DeltaJob &job, Head head, int part, int slot)
+    __device__ Convolution(const DeltaJob &job, ValueHead head, int part, int slot)
         : job(job), head(head), part(part) {
         if (!is_active) return;
         const Bf16 *own = job.net.convolution + first_of(false) * job.net.conv_width - missing;
 #pragma unroll
-        for (int i = 0; i < 4 * DELTA_TAPS; i++) {
-            const int channel = i / DELTA_TAPS, tap = i % DELTA_TAPS;
+        for (int i = 0; i < 4 * DELTA_CONV_WIDTH; i++) {
+            const int channel = i / DELTA_CONV_WIDTH, tap = i % DELTA_CONV_WIDTH;
             weights[tap].values[channel] =
                 to_float(tap < missing ? 0 : own[channel * job.net.conv_width + tap]);
         }
 #pragma unroll
-        for (int tap = 0; tap < DELTA_TAPS - 1; tap++)
+        for (int tap = 0; tap < DELTA_CONV_WIDTH - 1; tap++)
             past[tap] = Four::of(slot && tap >= missing ? saved(slot, tap) : uint2{});
     }
 
@@ -153,17 +153,18 @@ struct Convolution {
 
     __device__ void remember(uint2 input) {
 #pragma unroll
-        for (int tap = 1; tap < DELTA_TAPS - 1; tap++) past[tap - 1] = past[tap];
-        past[DELTA_TAPS - 2] = Four::of(input);
+        for (int tap = 1; tap < DELTA_CONV_WIDTH - 1; tap++) past[tap - 1] = past[tap];
+        past[DELTA_CONV_WIDTH - 2] = Four::of(input);
     }
 
     // Moves past the tokens from `first` to `end`.
     __device__ void skip(int first, int end) {
-        uint2 inputs[DELTA_TAPS];
+        uint2 inputs[DELTA_CONV_WIDTH];
 #pragma unroll
-        for (int back = 1; back < DELTA_TAPS; back++) inputs[back] = input(end - back, end - back >= first);
+        for (int back = 1; back < DELTA_CONV_WIDTH; back++)
+            inputs[back] = input(end - back, end - back >= first);
 #pragma unroll
-        for (int back = DELTA_TAPS - 1; back > 0; back--) {
+        for (int back = DELTA_CONV_WIDTH - 1; back > 0; back--) {
             if (end - back >= first) remember(inputs[back]);
         }
     }
@@ -173,9 +174,9 @@ struct Convolution {
         Four result;
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            float sum = weights[DELTA_TAPS - 1].values[i] * Four::of(input).values[i];
+            float sum = weights[DELTA_CONV_WIDTH - 1].values[i] * Four::of(input).values[i];
 #pragma unroll
-            for (int tap = 0; tap < DELTA_TAPS - 1; tap++)
+            for (int tap = 0; tap < DELTA_CONV_WIDTH - 1; tap++)
                 sum += weights[tap].values[i] * past[tap].values[i];
             result.values[i] = swiglu(sum, 1);
         }
@@ -184,14 +185,14 @@ struct Convolution {
     }
 
     // Of a query or key. The whole warp calls it.
-    __device__ Four at_its_length(Four x) const {
+    __device__ Four l2_normalized(Four x) const {
         return x.times(rsqrtf((x.dot(x) + DELTA_L2_EPSILON) * (part == QUERY ? job.net.key_size : 1)));
     }
 
     __device__ void save(int slot) const {
         if (!slot || !is_active) return;
 #pragma unroll
-        for (int tap = 0; tap < DELTA_TAPS - 1; tap++) {
+        for (int tap = 0; tap < DELTA_CONV_WIDTH - 1; tap++) {
             if (tap >= missing) saved(slot, tap) = past[tap].packed();
         }
     }
@@ -207,9 +208,9 @@ struct Convolution {
     __device__ uint2 &saved(int slot, int tap) const {
         const DeltaNet &net = job.net;
         const int first = (tap - missing) * (2 * net.key_size + net.value_size) + part * net.key_size;
-        return ((uint2 *)(delta_past(&net, job.state(slot, head), head.member) + first))[lane_id()];
+        return ((uint2 *)(delta_past(&net, job.key_head_state(slot, head), head.member) + first))[lane_id()];
     }
 };
 
-// delta_net_prefill.cu serves the spans after the batch's first decode_count.
+// prefill.cu serves the spans after the batch's first decode_count.
 void delta_net_prefill(CudaDevice *device, const DeltaJob &job);

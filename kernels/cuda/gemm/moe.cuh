@@ -1,8 +1,8 @@
 // What the two forms of moe share: the job, and how a row is routed.
 #pragma once
 
+#include "kernels/cuda/argmax.cuh"
 #include "kernels/cuda/gemm/gemm.cuh"
-#include "kernels/cuda/ranking.cuh"
 
 // One of the two matrices of every expert that is held.
 struct Matrices {
@@ -111,11 +111,11 @@ struct Router {
     int candidate_count, winners[MAX_CHOSEN_EXPERTS];
 
     static __device__ uint32_t key_of(float value) {
-        return rank_token(value, 0) >> 32;
+        return pack_argmax(value, 0) >> 32;
     }
 
     static __device__ float value_of(uint32_t key) {
-        return ranked_value((Ranked)key << 32);
+        return argmax_value((PackedArgmax)key << 32);
     }
 
     template <int WARPS>

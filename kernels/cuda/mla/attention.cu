@@ -1,32 +1,35 @@
-// Attention to the latent cache, whose rows are both the keys and, in their first part, the values of all
-// heads. Decode is bound by reading the cache, and prefill by reading shared memory.
+// Absorbed MLA's attention, which is multi-query attention to the latent cache: its rows are both the keys
+// and, in their first part, the values of all heads. Decode is bound by reading the cache, and prefill by
+// reading shared memory.
 //
-// Heads of tokens are the tensor cores' rows. Four warps, a quad, share 16 of them: each scores a quarter of
-// the dimensions, all add up those scores, and each weighs a quarter of the values. In decode, sequences are
-// cut into splits, from lengths read on the device, and latent_values.cu blends their results.
+// Heads of tokens are the rows of the mma. Four warps share 16 of them, with a slice of the dimensions each:
+// they compute Q K^T over their slices, all add up those scores, and each computes P V for its slice. Decode
+// is split-KV. Sequences are cut from lengths read on the device, and values.cu merges the splits by their
+// LSE.
 #include "kernels/cuda/mla/mla.cuh"
 
-constexpr int KEYS = LATENT_KEYS, STAGES = 2, QUAD = 4;
-constexpr int SCORED_CHUNKS = MLA_ROW_SIZE / CHUNK / QUAD, WEIGHED = MLA_LATENT_SIZE / QUAD; // by a warp
-using Softmax = RunningSoftmax<WEIGHED, 1>;
+constexpr int KEYS = MLA_TILE_KEYS, STAGES = 2, SLICES = 4;
+constexpr int WARP_KEY_CHUNKS = MLA_ROW_SIZE / CHUNK / SLICES,
+              WARP_VALUES = MLA_LATENT_SIZE / SLICES; // by a warp
+using Softmax = OnlineSoftmax<WARP_VALUES, 1>;
 using Tile = SharedRows<MLA_ROW_SIZE, KEYS>;
 
-template <int QUADS, bool IS_FP8_>
+template <int ROW_TILES, bool IS_FP8_>
 struct MlaBlock {
     static constexpr bool IS_FP8 = IS_FP8_;
-    static constexpr int ROWS = 16 * QUADS, WARPS = QUAD * QUADS, WARP_KEYS = KEYS / WARPS;
+    static constexpr int ROWS = 16 * ROW_TILES, WARPS = SLICES * ROW_TILES, WARP_KEYS = KEYS / WARPS;
     Tile tiles[IS_FP8 ? 1 : STAGES];
     float4 scores[WARPS][KEYS / 8][WARP];
     Fp8Rows<MLA_ROW_SIZE, WARP_KEYS> fetched[IS_FP8 ? STAGES : 1][IS_FP8 ? WARPS : 1];
 
-    // Each warp starts copying its share of a tile. Positions past the piece become zeros.
-    __device__ void fetch(const MlaJob &job, const Piece &piece, int key, int stage, Reuse reuse) {
-        if (key >= piece.end) return cp_async_commit();
-        const int first = WARP_KEYS * warp_id(), count = piece.end - key - first;
+    // Each warp starts copying its share of a tile. Positions past the query tile's last become zeros.
+    __device__ void fetch(const MlaJob &job, const QueryTile &q_tile, int key, int stage, Reuse reuse) {
+        if (key >= q_tile.end) return cp_async_commit();
+        const int first = WARP_KEYS * warp_id(), count = q_tile.end - key - first;
         const uint32_t own = lane_id() < min(count, WARP_KEYS)
-                                 ? slot_of(job.batch, piece.first_block, key + first + lane_id())
+                                 ? slot_of(job.batch, q_tile.first_block, key + first + lane_id())
                                  : 0;
-        const int first_new = max(piece.span_position - key - first, 0); // this step stores the rest
+        const int first_new = max(q_tile.span_position - key - first, 0); // this step stores the rest
         if constexpr (IS_FP8) {
             if (first_new < min(count, WARP_KEYS)) pdl_wait();
             fetched[stage][warp_id()].fetch(fp8_cache_of(job.attention, job.batch), own, count, reuse);
@@ -47,29 +50,32 @@ struct MlaBlock {
         cp_async_commit();
     }
 
-    // All of a quad's warps get the same bits.
-    __device__ void score(float (&sums)[KEYS / 8][4], const uint4 (&queries)[SCORED_CHUNKS / 2], Tile &tile) {
+    // All warps that share the rows get the same bits.
+    __device__ void score(float (&accumulator)[KEYS / 8][4], const uint4 (&queries)[WARP_KEY_CHUNKS / 2],
+                          Tile &tile) {
 #pragma unroll
-        for (int k = 0; k < SCORED_CHUNKS / 2; k++)
-            multiply_by_rows(sums, queries[k], tile, warp_id() % QUAD * SCORED_CHUNKS + 2 * k);
+        for (int k = 0; k < WARP_KEY_CHUNKS / 2; k++)
+            mma_nt(accumulator, queries[k], tile, warp_id() % SLICES * WARP_KEY_CHUNKS + 2 * k);
 #pragma unroll
         for (int n = 0; n < KEYS / 8; n++)
-            scores[warp_id()][n][lane_id()] = {sums[n][0], sums[n][1], sums[n][2], sums[n][3]};
+            scores[warp_id()][n][lane_id()] = {accumulator[n][0], accumulator[n][1], accumulator[n][2],
+                                               accumulator[n][3]};
         __syncthreads();
 #pragma unroll
-        for (int i = 0; i < KEYS / 8 * QUAD; i++) {
-            const float4 part = scores[warp_id() / QUAD * QUAD + i % QUAD][i / QUAD][lane_id()];
+        for (int i = 0; i < KEYS / 8 * SLICES; i++) {
+            const float4 part = scores[warp_id() / SLICES * SLICES + i % SLICES][i / SLICES][lane_id()];
             const float parts[] = {part.x, part.y, part.z, part.w};
 #pragma unroll
-            for (int j = 0; j < 4; j++) sums[i / QUAD][j] = (i % QUAD ? sums[i / QUAD][j] : 0) + parts[j];
+            for (int j = 0; j < 4; j++)
+                accumulator[i / SLICES][j] = (i % SLICES ? accumulator[i / SLICES][j] : 0) + parts[j];
         }
     }
 };
 
 // One block's rows of a decoding span, and one split of its keys. No rows past the last split.
-static __device__ Piece find_split(const MlaJob &job, int rows, int split, int first_row) {
+static __device__ QueryTile find_split(const MlaJob &job, int rows, int split, int first_row) {
     const Batch &batch = job.batch;
-    const Splits splits(job);
+    const KvSplits splits(job);
     int earlier;
     const int found = find_span(batch.spans, 0, batch.decode_count, split, earlier,
                                 [&](const Span &span) { return splits.of(span); });
@@ -88,59 +94,59 @@ static __device__ Piece find_split(const MlaJob &job, int rows, int split, int f
             span.length};
 }
 
-// One warp's quarter of the results of its 16 rows.
+// One warp's slice of the results of its 16 rows.
 template <typename Block>
-static __device__ Softmax attend_piece(Block &block, const MlaJob &job, const Pieces &pieces,
-                                       const Piece &piece, Reuse reuse) {
-    const int first_row = warp_id() / QUAD * 16, quarter = warp_id() % QUAD;
-    const Bf16 *upper = pieces.head_of(piece, first_row + Softmax::row(0, 0), job.heads()),
-               *lower = pieces.head_of(piece, first_row + Softmax::row(0, 1), job.heads());
+static __device__ Softmax attend_q_tile(Block &block, const MlaJob &job, const TileScheduler &scheduler,
+                                        const QueryTile &q_tile, Reuse reuse) {
+    const int first_row = warp_id() / SLICES * 16, slice = warp_id() % SLICES;
+    const Bf16 *upper = scheduler.head_of(q_tile, first_row + Softmax::row(0, 0), job.heads()),
+               *lower = scheduler.head_of(q_tile, first_row + Softmax::row(0, 1), job.heads());
 #pragma unroll 1
     for (int stage = 0; stage < STAGES; stage++)
-        block.fetch(job, piece, piece.begin + stage * KEYS, stage, reuse);
+        block.fetch(job, q_tile, q_tile.begin + stage * KEYS, stage, reuse);
     pdl_wait();
     auto pair = [&](const Bf16 *head, int chunk) {
-        const int column = Softmax::column(quarter * SCORED_CHUNKS + chunk);
+        const int column = Softmax::column(slice * WARP_KEY_CHUNKS + chunk);
         return head && column < job.attention.head_size ? *(const uint32_t *)(head + column) : 0;
     };
-    uint4 queries[SCORED_CHUNKS / 2];
+    uint4 queries[WARP_KEY_CHUNKS / 2];
 #pragma unroll
-    for (int i = 0; i < SCORED_CHUNKS; i += 2)
+    for (int i = 0; i < WARP_KEY_CHUNKS; i += 2)
         queries[i / 2] = {pair(upper, i), pair(lower, i), pair(upper, i + 1), pair(lower, i + 1)};
 
     Softmax softmax;
 #pragma unroll 1
-    for (int key = piece.begin, stage = 0; key < piece.end; key += KEYS, stage ^= 1) {
+    for (int key = q_tile.begin, stage = 0; key < q_tile.end; key += KEYS, stage ^= 1) {
         Tile &tile = block.tiles[Block::IS_FP8 ? 0 : stage];
         cp_async_wait<STAGES - 1>();
         if constexpr (Block::IS_FP8) {
             __syncwarp();
-            block.fetched[stage][warp_id()].widen_into(tile, Block::WARP_KEYS * warp_id());
+            block.fetched[stage][warp_id()].dequantize_into(tile, Block::WARP_KEYS * warp_id());
         }
         __syncthreads();
-        if (Block::IS_FP8) block.fetch(job, piece, key + STAGES * KEYS, stage, reuse);
+        if (Block::IS_FP8) block.fetch(job, q_tile, key + STAGES * KEYS, stage, reuse);
         float scores[1][KEYS / 8][4] = {};
         block.score(scores[0], queries, tile);
-        if (piece.needs_mask(key, KEYS))
-            softmax.mask(scores, [&](int row) { return pieces.keys_seen(piece, first_row + row, key); });
-        softmax.weigh(scores, job.attention.scale);
-        softmax.fade();
+        if (q_tile.needs_mask(key, KEYS))
+            softmax.mask(scores, [&](int row) { return scheduler.keys_seen(q_tile, first_row + row, key); });
+        softmax.exponentiate(scores, job.attention.scale);
+        softmax.rescale();
 #pragma unroll
         for (int n = 0; n < KEYS / 8; n += 2)
-            add_weighted_rows(softmax.outputs[0], as_operand(scores[0][n], scores[0][n + 1]), tile, 8 * n,
-                              quarter * WEIGHED / CHUNK);
+            mma_nn(softmax.outputs[0], as_a_fragment(scores[0][n], scores[0][n + 1]), tile, 8 * n,
+                   slice * WARP_VALUES / CHUNK);
         __syncthreads();
-        if (!Block::IS_FP8) block.fetch(job, piece, key + STAGES * KEYS, stage, reuse);
+        if (!Block::IS_FP8) block.fetch(job, q_tile, key + STAGES * KEYS, stage, reuse);
     }
     return softmax;
 }
 
 // result(row) is where one of the block's rows goes, or null.
 template <typename Result>
-static __device__ void write_results(const Softmax &softmax, int rank, Result result) {
-    const int first_column = warp_id() % QUAD * WEIGHED;
-    softmax.write(rank - first_column, [&](int row) {
-        Bf16 *head = result(warp_id() / QUAD * 16 + row);
+static __device__ void write_results(const Softmax &softmax, int latent_size, Result result) {
+    const int first_column = warp_id() % SLICES * WARP_VALUES;
+    softmax.write(latent_size - first_column, [&](int row) {
+        Bf16 *head = result(warp_id() / SLICES * 16 + row);
         return head ? head + first_column : nullptr;
     });
 }
@@ -150,21 +156,21 @@ static __global__ __launch_bounds__(Block::WARPS *WARP,
                                     1) void attend_splits(const __grid_constant__ MlaJob job) {
     const int heads = job.attention.heads, groups = CEIL_DIV(heads, Block::ROWS), split = blockIdx.x / groups;
     pdl_launch_dependents();
-    const Pieces pieces = {job.attention, job.batch, Block::ROWS, StagedSpans({}, job.batch)};
-    const Piece piece = find_split(job, Block::ROWS, split, blockIdx.x % groups * Block::ROWS);
-    if (piece.rows == 0) return pdl_wait();
+    const TileScheduler scheduler = {job.attention, job.batch, Block::ROWS, StagedSpans({}, job.batch)};
+    const QueryTile q_tile = find_split(job, Block::ROWS, split, blockIdx.x % groups * Block::ROWS);
+    if (q_tile.rows == 0) return pdl_wait();
     const Softmax softmax =
-        attend_piece(shared_as<Block>(), job, pieces, piece, groups == 1 ? Reuse::NONE : Reuse::LIKELY);
-    const size_t first_entry = (size_t)split * heads + piece.first_row;
-    write_results(softmax, job.rank, [&](int row) {
-        return row < piece.rows ? job.work.partials + (first_entry + row) * job.rank : nullptr;
+        attend_q_tile(shared_as<Block>(), job, scheduler, q_tile, groups == 1 ? Reuse::NONE : Reuse::LIKELY);
+    const size_t first_entry = (size_t)split * heads + q_tile.first_row;
+    write_results(softmax, job.latent_size, [&](int row) {
+        return row < q_tile.rows ? job.work.partials + (first_entry + row) * job.latent_size : nullptr;
     });
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        const int row = warp_id() / QUAD * 16 + softmax.row(0, half);
-        const float log_weight = softmax.peaks[0][half] + __log2f(softmax.weight(0, half));
-        if (row < piece.rows && warp_id() % QUAD == 0 && softmax.column(0) == 0)
-            job.work.lse[first_entry + row] = log_weight;
+        const int row = warp_id() / SLICES * 16 + softmax.row(0, half);
+        const float lse = softmax.row_maxes[0][half] + __log2f(softmax.row_sum(0, half));
+        if (row < q_tile.rows && warp_id() % SLICES == 0 && softmax.column(0) == 0)
+            job.work.lse[first_entry + row] = lse;
     }
 }
 
@@ -173,12 +179,13 @@ template <typename Block>
 static __global__ __launch_bounds__(Block::WARPS *WARP,
                                     1) void attend_absorbed(const __grid_constant__ MlaJob job) {
     pdl_launch_dependents();
-    const Pieces pieces = {job.attention, job.batch, Block::ROWS, StagedSpans(job.staging, job.batch)};
+    const TileScheduler scheduler = {job.attention, job.batch, Block::ROWS,
+                                     StagedSpans(job.staging, job.batch)};
     for (int number = blockIdx.x;; number += gridDim.x) {
-        const Piece piece = pieces.find(number);
-        if (piece.rows == 0) return pdl_wait();
-        write_results(attend_piece(shared_as<Block>(), job, pieces, piece, Reuse::LIKELY), job.rank,
-                      [&](int row) { return pieces.head_of(piece, row, job.heads()); });
+        const QueryTile q_tile = scheduler.find(number);
+        if (q_tile.rows == 0) return pdl_wait();
+        write_results(attend_q_tile(shared_as<Block>(), job, scheduler, q_tile, Reuse::LIKELY),
+                      job.latent_size, [&](int row) { return scheduler.head_of(q_tile, row, job.heads()); });
     }
 }
 
@@ -207,7 +214,7 @@ static void launch_forms(CudaDevice *device, const MlaJob &job) {
     }
     if (batch.span_count > batch.decode_count) {
         const int blocks =
-            blocks_for(device, most_pieces(job.attention, batch, Wide::ROWS), job.staging.room);
+            blocks_for(device, most_q_tiles(job.attention, batch, Wide::ROWS), job.staging.room);
         launch<attend_absorbed<Wide>>(device, {blocks, Wide::WARPS * WARP, sizeof(Wide)}, job);
     }
 }

@@ -1,5 +1,5 @@
-// Latent attention for long spans. Their whole sequences are expanded to each head's keys and values, for
-// prefill attention. That takes under a third of the arithmetic, once enough tokens share the expansion.
+// MLA without absorption, for long spans. Their whole sequences are expanded to each head's keys and values,
+// for prefill attention. That takes under a third of the arithmetic, once enough tokens share the expansion.
 #include "kernels/cuda/gemm/tiled_sm80.cuh"
 #include "kernels/cuda/mla/mla.cuh"
 
@@ -10,7 +10,7 @@ constexpr int BLOCK_OUTPUTS = 4 * TILE_OUTPUTS;
 // tensor cores.
 static __global__ __launch_bounds__(TILE_THREADS, 2) void expand_latents(const __grid_constant__ MlaJob job,
                                                                          const Mla mla) {
-    constexpr int SHARED_CHUNKS = SHARED_SIZE / CHUNK;
+    constexpr int ROPE_CHUNKS = MLA_ROPE_SIZE / CHUNK;
     const Batch &batch = job.batch;
     const int outputs = mla.kv_up.outputs, blocks = CEIL_DIV(outputs, BLOCK_OUTPUTS);
     pdl_launch_dependents();
@@ -27,17 +27,17 @@ static __global__ __launch_bounds__(TILE_THREADS, 2) void expand_latents(const _
                                first_output,
                                min(first_output + BLOCK_OUTPUTS, outputs),
                                0,
-                               job.rank};
+                               job.latent_size};
         multiply_tiles<WIDE_TILE>(task, [&](int row) {
             return TileRow{(size_t)(run.first_row + row) * job.staging.width,
                            (uint32_t)slot_of(batch, run, row) * (job.attention.head_size / CHUNK), 1};
         });
-        // The blocks of a run share the copying of its turned keys.
-        for (int i = number % blocks * TILE_THREADS + threadIdx.x; i < run.rows * SHARED_CHUNKS;
+        // The blocks of a run share the copying of its RoPE keys.
+        for (int i = number % blocks * TILE_THREADS + threadIdx.x; i < run.rows * ROPE_CHUNKS;
              i += blocks * TILE_THREADS) {
-            const int row = i / SHARED_CHUNKS, chunk = i % SHARED_CHUNKS;
-            ((uint4 *)(job.staging.row(run.first_row + row) + outputs))[chunk] =
-                ((const uint4 *)(cache_row(job.attention, slot_of(batch, run, row)) + job.rank))[chunk];
+            const int row = i / ROPE_CHUNKS, chunk = i % ROPE_CHUNKS;
+            ((uint4 *)(job.staging.row(run.first_row + row) + outputs))[chunk] = ((
+                const uint4 *)(cache_row(job.attention, slot_of(batch, run, row)) + job.latent_size))[chunk];
         }
         __syncthreads();
     }
@@ -45,16 +45,16 @@ static __global__ __launch_bounds__(TILE_THREADS, 2) void expand_latents(const _
 
 Staging expansion_for(const CudaDevice *device, const MlaJob &job, const Mla *mla) {
     const bool fits = mla->nope_size == EXPANDED_SIZE && mla->value_size == EXPANDED_SIZE &&
-                      job.attention.head_size - job.rank == SHARED_SIZE;
+                      job.attention.head_size - job.latent_size == MLA_ROPE_SIZE;
     if (!fits || job.attention.fp8_cache || job.batch.token_count - job.batch.decode_count < FEWEST_EXPANDED)
         return {};
-    return Staging::from(device, job.work.expanded, mla->kv_up.outputs + SHARED_SIZE, FEWEST_EXPANDED);
+    return Staging::from(device, job.work.expanded, mla->kv_up.outputs + MLA_ROPE_SIZE, FEWEST_EXPANDED);
 }
 
 void attend_to_expanded(CudaDevice *device, const MlaJob &job, const Mla *mla, HeadArray queries,
                         HeadArray out) {
     launch<expand_latents>(device, tile_grid<WIDE_TILE>(2 * device->multiprocessors), job, *mla);
-    Prefill by_head = {job.attention, job.batch, queries, out, job.staging};
+    PrefillJob by_head = {job.attention, job.batch, queries, out, job.staging};
     by_head.attention.kv_heads = job.attention.heads;
     by_head.attention.head_size = EXPANDED_SIZE;
     attend_expanded(device, by_head);

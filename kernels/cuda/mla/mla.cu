@@ -1,24 +1,25 @@
-// Multi-head latent attention with absorbed weights. These kernels store each token's latent, and carry its
-// queries into the latent space. With few tokens they are bound by latency, so each does what it can before
-// it waits for its inputs. Long spans go on in latent_expanded.cu.
+// Absorbed MLA (multi-head latent attention). These kernels store each token's latent, and multiply its
+// queries by the keys' half of kv_b_proj, which carries them into the latent space. attention.cu and
+// values.cu go on from there, and expanded.cu takes the long spans. With few tokens they are bound by
+// latency, so each does what it can before its PDL wait.
 #include "kernels/cuda/mla/mla.cuh"
 
-// RoPE over a chunk's four pairs of neighbours.
-struct ChunkTurn {
-    float2 turns[4];
+// RoPE over a chunk's four interleaved pairs.
+struct ChunkRope {
+    float2 cos_sin[4];
 
     __device__ void prepare(const Attention &attention, int position, int chunk) {
 #pragma unroll
-        for (int i = 0; i < 4; i++) turns[i] = turn_of(attention, position, 4 * chunk + i);
+        for (int i = 0; i < 4; i++) cos_sin[i] = rope_cos_sin(attention, position, 4 * chunk + i);
     }
 
     __device__ uint4 apply(uint4 chunk) const {
-        auto turned = [](uint32_t pair, float2 turn) {
+        auto rotated = [](uint32_t pair, float2 rope) {
             const float2 x = unpack(pair);
-            return pack(x.x * turn.x - x.y * turn.y, x.y * turn.x + x.x * turn.y);
+            return pack(x.x * rope.x - x.y * rope.y, x.y * rope.x + x.x * rope.y);
         };
-        return {turned(chunk.x, turns[0]), turned(chunk.y, turns[1]), turned(chunk.z, turns[2]),
-                turned(chunk.w, turns[3])};
+        return {rotated(chunk.x, cos_sin[0]), rotated(chunk.y, cos_sin[1]), rotated(chunk.z, cos_sin[2]),
+                rotated(chunk.w, cos_sin[3])};
     }
 };
 
@@ -31,19 +32,19 @@ static __global__
 __launch_bounds__(MOST_STORING_WARPS *WARP) void store_latents(const __grid_constant__ MlaJob job,
                                                                const Mla mla, const Bf16 *in, size_t width) {
     __shared__ float squares[MOST_STORING_WARPS];
-    __shared__ uint32_t peaks[ROW_WARPS];
+    __shared__ uint32_t exponents[ROW_WARPS];
     const Attention &attention = job.attention;
     const bool is_query = threadIdx.x >= ROW_THREADS;
     const int token = blockIdx.x, chunk = threadIdx.x - is_query * ROW_THREADS, lane = lane_id(),
-              size = is_query ? mla.query_up.inputs : job.rank;
+              size = is_query ? mla.query_up.inputs : job.latent_size;
     const bool is_normed = chunk * CHUNK < size, is_cached = !is_query && chunk * CHUNK < attention.head_size;
     const RmsNorm norm = is_query ? mla.query_norm : mla.kv_norm;
     pdl_launch_dependents();
     const int slot = job.batch.slots[token];
     Eight gain = Eight::all(norm.zero_centred);
-    ChunkTurn turn = {};
+    ChunkRope rope = {};
     if (is_normed) gain.add(((const uint4 *)norm.gain)[chunk]);
-    if (is_cached && !is_normed) turn.prepare(attention, job.batch.positions[token], chunk - size / CHUNK);
+    if (is_cached && !is_normed) rope.prepare(attention, job.batch.positions[token], chunk - size / CHUNK);
     in += token * width + (is_query ? 0 : width - attention.head_size);
     pdl_wait();
 
@@ -54,48 +55,48 @@ __launch_bounds__(MOST_STORING_WARPS *WARP) void store_latents(const __grid_cons
     __syncthreads();
     const bool shares_norm = lane < blockDim.x / WARP && (lane >= ROW_WARPS) == is_query;
     x.scale(gain, rsqrtf(reduce_lanes(shares_norm ? squares[lane] : 0, Sum()) / size + norm.epsilon));
-    own = is_normed ? x.packed() : turn.apply(own);
+    own = is_normed ? x.packed() : rope.apply(own);
     if (is_query && is_normed) ((uint4 *)(job.work.compressed + (size_t)token * size))[chunk] = own;
     if (slot < 0) return;
     if (!attention.fp8_cache) {
         if (is_cached) ((uint4 *)cache_row(attention, slot))[chunk] = own;
         return;
     }
-    const uint32_t peak = __reduce_max_sync(ALL_LANES, Fp8Eight::peak_of(own));
-    if (lane == 0 && !is_query) peaks[warp_id()] = peak;
+    const uint32_t exponent = __reduce_max_sync(ALL_LANES, Fp8Eight::max_exponent_of(own));
+    if (lane == 0 && !is_query) exponents[warp_id()] = exponent;
     __syncthreads();
-    const Fp8Eight eight = Fp8Eight::of(own, __reduce_max_sync(ALL_LANES, peaks[lane % ROW_WARPS]));
+    const Fp8Eight eight = Fp8Eight::of(own, __reduce_max_sync(ALL_LANES, exponents[lane % ROW_WARPS]));
     if (is_cached) fp8_cache_of(attention, job.batch).store(slot, chunk, eight);
 }
 
 constexpr int ABSORBING_THREADS = 4 * WARP, SLAB = 64, SLAB_ROWS = 128;
-// Some columns of a head's weights for its plain keys. A block has as many as those need.
-using Slab = SharedRows<SLAB, SLAB_ROWS>;
+// Some columns of a head's weights for its NoPE keys. A block has as many as those need.
+using WeightSlab = SharedRows<SLAB, SLAB_ROWS>;
 
 // A lane takes whole chunks of a query, so each 32 rows of weights are put in the order that this gives.
 static __device__ int slab_row(int dimension) {
     return (dimension & ~30) | (dimension & 6) << 2 | (dimension & 24) >> 2;
 }
 
-// The block turns one token's queries. Expanded spans read them in place, and absorbed ones in work.heads.
-static __device__ void turn_queries(const MlaJob &job, HeadArray queries, int nope_size, int token) {
-    const int chunks = (job.attention.head_size - job.rank) / CHUNK, chunk = threadIdx.x % chunks,
+// The block rotates one token's queries. Expanded spans read them in place, and absorbed ones in work.heads.
+static __device__ void rotate_queries(const MlaJob &job, HeadArray queries, int nope_size, int token) {
+    const int chunks = (job.attention.head_size - job.latent_size) / CHUNK, chunk = threadIdx.x % chunks,
               step = ABSORBING_THREADS / chunks;
-    ChunkTurn turn;
-    turn.prepare(job.attention, job.batch.positions[token], chunk);
+    ChunkRope rope;
+    rope.prepare(job.attention, job.batch.positions[token], chunk);
     pdl_wait();
     if (threadIdx.x >= step * chunks) return;
     for (int head = threadIdx.x / chunks; head < job.attention.heads; head += step) {
         uint4 &own = ((uint4 *)(queries.at(token, head) + nope_size))[chunk];
-        ((uint4 *)(job.heads().at(token, head) + job.rank))[chunk] = own = turn.apply(own);
+        ((uint4 *)(job.heads().at(token, head) + job.latent_size))[chunk] = own = rope.apply(own);
     }
 }
 
 // One warp takes 16 of the slabs' columns for up to 16 tokens, whose queries go straight to registers.
-static __device__ void absorb_tokens(const MlaJob &job, Slab *slabs, HeadArray queries, int nope_size,
+static __device__ void absorb_tokens(const MlaJob &job, WeightSlab *slabs, HeadArray queries, int nope_size,
                                      int head, TokenRun run, int first_column) {
     const int lane = lane_id(), rows[] = {lane / 4, lane / 4 + 8};
-    float sums[2][4] = {};
+    float accumulator[2][4] = {};
 #pragma unroll 1
     for (int first = 0; first < nope_size; first += SLAB_ROWS, slabs++) {
         uint4 chunks[SLAB_ROWS / 32][2];
@@ -105,45 +106,46 @@ static __device__ void absorb_tokens(const MlaJob &job, Slab *slabs, HeadArray q
             const int dimension = first + i / 2 * 32 + lane % 4 * CHUNK;
             chunks[i / 2][i % 2] = dimension < nope_size ? *(const uint4 *)(query + dimension) : uint4{};
         }
-        __syncwarp(); // or the assembler would put off some loads until the first products are done
+        __syncwarp(); // or the assembler would put off some loads until the first mma are done
 #pragma unroll
         for (int k = 0; k < SLAB_ROWS / 32; k++) {
             const uint4 upper = chunks[k][0], lower = chunks[k][1];
-            add_weighted_rows(sums, {upper.x, lower.x, upper.y, lower.y}, *slabs, 32 * k, 2 * warp_id());
-            add_weighted_rows(sums, {upper.z, lower.z, upper.w, lower.w}, *slabs, 32 * k + 16, 2 * warp_id());
+            mma_nn(accumulator, {upper.x, lower.x, upper.y, lower.y}, *slabs, 32 * k, 2 * warp_id());
+            mma_nn(accumulator, {upper.z, lower.z, upper.w, lower.w}, *slabs, 32 * k + 16, 2 * warp_id());
         }
     }
 #pragma unroll
     for (int i = 0; i < 4; i++) {
         const int row = rows[i % 2], column = first_column + 16 * warp_id() + i / 2 * 8 + lane % 4 * 2;
-        if (row < run.count && column < job.rank)
+        if (row < run.count && column < job.latent_size)
             *(uint32_t *)(job.heads().at(run.first + row, head) + column) =
-                pack(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]);
+                pack(accumulator[i / 2][i % 2 * 2], accumulator[i / 2][i % 2 * 2 + 1]);
     }
 }
 
-// Each of `teams` has a block for every slab of every head. After those comes a block for each token's RoPE.
+// Each of `token_groups` has a block for every slab of every head. After those comes a block for each token's
+// RoPE.
 static __global__ __launch_bounds__(ABSORBING_THREADS) void absorb_queries(const __grid_constant__ MlaJob job,
                                                                            const Mla mla, HeadArray queries,
-                                                                           int teams) {
-    constexpr int ROWS = ABSORBING_THREADS / Slab::CHUNKS, AT_ONCE = SLAB_ROWS / ROWS;
-    Slab *own = &shared_as<Slab>();
-    const int slabs = CEIL_DIV(job.rank, SLAB), team_size = slabs * job.attention.heads,
+                                                                           int token_groups) {
+    constexpr int ROWS = ABSORBING_THREADS / WeightSlab::CHUNKS, AT_ONCE = SLAB_ROWS / ROWS;
+    WeightSlab *own = &shared_as<WeightSlab>();
+    const int slabs = CEIL_DIV(job.latent_size, SLAB), group_blocks = slabs * job.attention.heads,
               nope_size = mla.nope_size;
     pdl_launch_dependents();
-    if (blockIdx.x >= teams * team_size)
-        return turn_queries(job, queries, nope_size, blockIdx.x - teams * team_size);
-    const int first_column = blockIdx.x % slabs * SLAB, head = blockIdx.x % team_size / slabs,
-              chunk = threadIdx.x % Slab::CHUNKS;
+    if (blockIdx.x >= token_groups * group_blocks)
+        return rotate_queries(job, queries, nope_size, blockIdx.x - token_groups * group_blocks);
+    const int first_column = blockIdx.x % slabs * SLAB, head = blockIdx.x % group_blocks / slabs,
+              chunk = threadIdx.x % WeightSlab::CHUNKS;
     const Linear keys = outputs_of(mla.kv_up, head * (nope_size + mla.value_size), nope_size);
     // What lies past the edges is a copy of them, and meets zeros or is not stored.
 #pragma unroll 1
     for (int first = 0; first < nope_size; first += SLAB_ROWS) {
-        const int row = threadIdx.x / Slab::CHUNKS;
+        const int row = threadIdx.x / WeightSlab::CHUNKS;
         uint4 chunks[AT_ONCE];
         load_weights(keys, chunks, [&](int i) {
             return int2{min(first + row + i * ROWS, nope_size - 1),
-                        min(first_column + chunk * CHUNK, job.rank - CHUNK)};
+                        min(first_column + chunk * CHUNK, job.latent_size - CHUNK)};
         });
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
@@ -151,7 +153,7 @@ static __global__ __launch_bounds__(ABSORBING_THREADS) void absorb_queries(const
     }
     __syncthreads();
     const StagedSpans staged(job.staging, job.batch);
-    for (int number = blockIdx.x / team_size;; number += teams) {
+    for (int number = blockIdx.x / group_blocks;; number += token_groups) {
         const TokenRun run = find_absorbed(job.batch, staged, number, 16);
         pdl_wait();
         if (run.count == 0) return;
@@ -162,18 +164,18 @@ static __global__ __launch_bounds__(ABSORBING_THREADS) void absorb_queries(const
 void cuda_mla(Device *base, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention *attention, const Mla *mla,
               const Batch *batch) {
     CudaDevice *device = cuda_of(base);
-    const int tokens = batch->token_count, heads = attention->heads, rank = mla->kv_up.inputs,
+    const int tokens = batch->token_count, heads = attention->heads, latent_size = mla->kv_up.inputs,
               q_lora_rank = mla->query_up.inputs, query_size = mla->nope_size + attention->head_size;
-    INVARIANT(gpu_supports_mla(rank, attention->head_size) && !mla->kv_up.bias);
+    INVARIANT(gpu_supports_mla(latent_size, attention->head_size) && !mla->kv_up.bias);
     const WorkLimits sizes = {.tokens = tokens,
                               .spans = batch->decode_count,
                               .heads = heads,
                               .head_size = attention->head_size,
-                              .kv_lora_rank = rank,
+                              .kv_lora_rank = latent_size,
                               .q_lora_rank = q_lora_rank};
-    MlaJob job = {*attention, *batch, rank, mla_work_lay_out(device->scratch.work, &sizes)};
+    MlaJob job = {*attention, *batch, latent_size, mla_work_lay_out(device->scratch.work, &sizes)};
     INVARIANT(job.work.bytes <= device->scratch.work_bytes);
-    job.attention.head_size += rank;
+    job.attention.head_size += latent_size;
     job.staging = expansion_for(device, job, mla);
 
     const size_t width = (q_lora_rank ? q_lora_rank : heads * query_size) + job.attention.head_size;
@@ -183,12 +185,12 @@ void cuda_mla(Device *base, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention 
     const HeadArray query_heads = {q_lora_rank ? queries : in, q_lora_rank ? heads * query_size : width,
                                    query_size},
                     out_heads = {out, (size_t)heads * mla->value_size, mla->value_size};
-    const int team_size = heads * CEIL_DIV(rank, SLAB),
-              teams = MIN(CEIL_DIV(tokens, 32), CEIL_DIV(4 * device->multiprocessors, team_size));
-    launch<absorb_queries>(
-        device,
-        {teams * team_size + tokens, ABSORBING_THREADS, CEIL_DIV(mla->nope_size, SLAB_ROWS) * sizeof(Slab)},
-        job, *mla, query_heads, teams);
+    const int group_blocks = heads * CEIL_DIV(latent_size, SLAB),
+              token_groups = MIN(CEIL_DIV(tokens, 32), CEIL_DIV(4 * device->multiprocessors, group_blocks));
+    launch<absorb_queries>(device,
+                           {token_groups * group_blocks + tokens, ABSORBING_THREADS,
+                            CEIL_DIV(mla->nope_size, SLAB_ROWS) * sizeof(WeightSlab)},
+                           job, *mla, query_heads, token_groups);
     plan_splits(device, &job);
     attend_to_latents(device, job);
     expand_results(device, job, mla, out_heads);

@@ -1,15 +1,15 @@
-// What the kernels of latent attention share.
+// What the kernels of MLA share.
 #pragma once
 
-#include "kernels/cuda/attention/piece.cuh"
+#include "kernels/cuda/attention/prefill.cuh"
 #include "kernels/cuda/gemm/formats.cuh"
 
-constexpr int LATENT_KEYS = 32; // of a tile
+constexpr int MLA_TILE_KEYS = 32; // that attention takes at a time
 
 struct MlaJob {
     Attention attention; // but its head_size is that of a row of the cache
     Batch batch;
-    int rank;
+    int latent_size;
     MlaWork work;
     Staging staging;                // of the spans that are expanded rather than absorbed
     int wanted_splits, most_splits; // of all decoding spans together
@@ -20,15 +20,15 @@ struct MlaJob {
     }
 };
 
-// How the decoding spans' keys are cut. The whole warp calls what takes a job.
-struct Splits {
+// How split-KV decoding cuts the spans' keys. The whole warp calls what takes a job.
+struct KvSplits {
     int keys; // of one, at most
 
     // As fine as there is room for.
-    __device__ explicit Splits(const MlaJob &job) : keys(LATENT_KEYS) {
+    __device__ explicit KvSplits(const MlaJob &job) : keys(MLA_TILE_KEYS) {
         int tiles = CEIL_DIV(max(before(job, job.batch.decode_count), 1), job.wanted_splits);
         for (;; tiles += CEIL_DIV(tiles, 16)) {
-            keys = tiles * LATENT_KEYS;
+            keys = tiles * MLA_TILE_KEYS;
             if (before(job, job.batch.decode_count) <= job.most_splits) return;
         }
     }
@@ -77,14 +77,14 @@ __device__ void load_weights(const Linear &linear, uint4 (&chunks)[COUNT], Place
     }
 }
 
-// latent_attention.cu. The first sets the job's numbers of splits.
+// attention.cu. The first sets the job's numbers of splits.
 void plan_splits(const CudaDevice *device, MlaJob *job);
 void attend_to_latents(CudaDevice *device, const MlaJob &job);
 
-// latent_values.cu
+// values.cu
 void expand_results(CudaDevice *device, const MlaJob &job, const Mla *mla, HeadArray out);
 
-// latent_expanded.cu. The staging has no room where no span can be expanded.
+// expanded.cu. The staging has no room where no span can be expanded.
 Staging expansion_for(const CudaDevice *device, const MlaJob &job, const Mla *mla);
 void attend_to_expanded(CudaDevice *device, const MlaJob &job, const Mla *mla, HeadArray queries,
                         HeadArray out);

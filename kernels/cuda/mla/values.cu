@@ -1,76 +1,77 @@
-// Carries latent attention's results out of the latent space, and on the way blends a decoding span's splits.
-// Bound by latency.
+// The end of absorbed MLA: merges a decoding span's KV splits by their LSE, and multiplies the result by the
+// values' half of kv_b_proj, which carries it out of the latent space. Bound by latency.
 //
 // A block holds OUTPUTS rows of one head's weights in registers, and multiplies COLUMNS results at a time.
-// Where tokens are few, several columns share a token's splits, and are added up after the product.
+// Where tokens are few, several columns share a token's splits, and are added up after the mma.
 #include "kernels/cuda/mla/mla.cuh"
 
 constexpr int COLUMNS = 8, CHUNKS = MLA_LATENT_SIZE / CHUNK, THREADS = COLUMNS * CHUNKS;
 
-// One head's results for one token: a mean of the latents for each split, and how much that weighs.
-struct Results {
+// One head's results for one token: each split's output in the latent space, and its LSE.
+struct SplitResults {
     const uint4 *partials; // this thread's chunk of the first
     const float *lse;      // or null, for a single one
     int count;
 
     // The whole warp calls these.
-    static __device__ Results of(const MlaJob &job, const Splits &splits, int token, int head, int chunk) {
+    static __device__ SplitResults of(const MlaJob &job, const KvSplits &splits, int token, int head,
+                                      int chunk) {
         if (token >= job.batch.decode_count)
             return {(uint4 *)job.heads().at(token, head) + chunk, nullptr, 1};
         const size_t entry = (size_t)splits.before(job, token) * job.attention.heads + head;
-        return {(uint4 *)(job.work.partials + entry * job.rank) + chunk, job.work.lse + entry,
+        return {(uint4 *)(job.work.partials + entry * job.latent_size) + chunk, job.work.lse + entry,
                 splits.of(job.batch.spans[token])};
     }
 
-    __device__ float log_of_total(int heads) const {
-        float peak = NO_SCORE, weight = 0;
+    __device__ float total_lse(int heads) const {
+        float highest_so_far = NO_SCORE, sum = 0;
 #pragma unroll 1
         for (int first = lane_id(); first < count; first += 2 * WARP) {
             const float one = lse[first * heads],
                         other = first + WARP < count ? lse[(first + WARP) * heads] : -INFINITY,
-                        higher = fmaxf(peak, fmaxf(one, other));
-            weight =
-                weight * exp2_approx(peak - higher) + exp2_approx(one - higher) + exp2_approx(other - higher);
-            peak = higher;
+                        higher = fmaxf(highest_so_far, fmaxf(one, other));
+            sum = sum * exp2_approx(highest_so_far - higher) + exp2_approx(one - higher) +
+                  exp2_approx(other - higher);
+            highest_so_far = higher;
         }
-        const float highest = reduce_lanes(peak, Largest());
-        return highest + __log2f(reduce_lanes(weight * exp2_approx(peak - highest), Sum()));
+        const float highest = reduce_lanes(highest_so_far, Largest());
+        return highest + __log2f(reduce_lanes(sum * exp2_approx(highest_so_far - highest), Sum()));
     }
 
-    // What every `step`th split from `first` on adds to the blend of all.
-    __device__ uint4 share_of_blend(const MlaJob &job, int first, int step) const {
+    // What every `step`th split from `first` on adds to the merged output.
+    __device__ uint4 merge_splits(const MlaJob &job, int first, int step) const {
         constexpr int AT_ONCE = 5;
         if (first >= count) return {};
         if (!lse) return *partials;
-        const int heads = job.attention.heads, stride = heads * (job.rank / CHUNK);
+        const int heads = job.attention.heads, stride = heads * (job.latent_size / CHUNK);
         float total = 0;
         Eight sum = {};
 #pragma unroll 1
         for (int split = first; split < count; split += AT_ONCE * step) {
             uint4 chunks[AT_ONCE];
-            float logs[AT_ONCE];
+            float split_lse[AT_ONCE];
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++) {
                 const int own = min(split + i * step, count - 1);
-                chunks[i] = partials[own * stride], logs[i] = lse[own * heads];
+                chunks[i] = partials[own * stride], split_lse[i] = lse[own * heads];
             }
-            if (split == first) total = log_of_total(heads);
+            if (split == first) total = total_lse(heads);
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++) {
-                const Eight mean = Eight::of(chunks[i]);
-                const float share = split + i * step < count ? exp2_approx(logs[i] - total) : 0;
+                const Eight partial = Eight::of(chunks[i]);
+                const float share = split + i * step < count ? exp2_approx(split_lse[i] - total) : 0;
 #pragma unroll
-                for (int j = 0; j < CHUNK; j++) sum.values[j] += share * mean.values[j];
+                for (int j = 0; j < CHUNK; j++) sum.values[j] += share * partial.values[j];
             }
         }
         return sum.packed();
     }
 };
 
-// A token has 2^log_shares columns.
+// A token has 2^log_columns columns.
 template <int OUTPUTS>
 static __global__ __launch_bounds__(THREADS, OUTPUTS <= 32 ? 2 : 1) void expand_values(
-    const __grid_constant__ MlaJob job, const Mla mla, HeadArray out, int log_shares) {
+    const __grid_constant__ MlaJob job, const Mla mla, HeadArray out, int log_columns) {
     constexpr int PARTS = THREADS / WARP / (OUTPUTS / 16); // warps that share an output's inputs
     constexpr int STEPS = CHUNKS / PARTS / 4;              // of four chunks, by each of them
     // Rows are padded, to spread them over the banks.
@@ -86,21 +87,22 @@ static __global__ __launch_bounds__(THREADS, OUTPUTS <= 32 ? 2 : 1) void expand_
     uint4 weights[2 * STEPS];
     load_weights(values, weights, [&](int i) {
         return int2{min(first_output + row + i % 2 * 8, size - 1),
-                    min((first_chunk + i / 2 * 4) * CHUNK, job.rank - CHUNK)};
+                    min((first_chunk + i / 2 * 4) * CHUNK, job.latent_size - CHUNK)};
     });
-    const Splits splits(job);
+    const KvSplits splits(job);
     const StagedSpans staged(job.staging, job.batch);
-    const int column = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS, shares = 1 << log_shares;
+    const int column = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS, token_columns = 1 << log_columns;
 
     for (int number = blockIdx.x / kinds;; number += gridDim.x / kinds) {
-        const TokenRun run = find_absorbed(job.batch, staged, number, COLUMNS >> log_shares);
-        const bool exists = chunk * CHUNK < job.rank;
-        Results results = {};
-        if (column >> log_shares < run.count)
-            results = Results::of(job, splits, run.first + (column >> log_shares), head, exists ? chunk : 0);
+        const TokenRun run = find_absorbed(job.batch, staged, number, COLUMNS >> log_columns);
+        const bool exists = chunk * CHUNK < job.latent_size;
+        SplitResults results = {};
+        if (column >> log_columns < run.count)
+            results =
+                SplitResults::of(job, splits, run.first + (column >> log_columns), head, exists ? chunk : 0);
         pdl_wait();
         if (run.count == 0) return;
-        const uint4 share = results.share_of_blend(job, column & (shares - 1), shares);
+        const uint4 share = results.merge_splits(job, column & (token_columns - 1), token_columns);
         partials[column][chunk] = exists ? share : uint4{};
         __syncthreads();
 
@@ -116,9 +118,9 @@ static __global__ __launch_bounds__(THREADS, OUTPUTS <= 32 ? 2 : 1) void expand_
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const float odd = own[0][2 * half + 1] + own[1][2 * half + 1];
-            float even = own[0][2 * half] + own[1][2 * half] + (shares > 1 ? odd : 0);
-            if (shares > 2) even += __shfl_xor_sync(ALL_LANES, even, 1);
-            if (shares > 4) even += __shfl_xor_sync(ALL_LANES, even, 2);
+            float even = own[0][2 * half] + own[1][2 * half] + (token_columns > 1 ? odd : 0);
+            if (token_columns > 2) even += __shfl_xor_sync(ALL_LANES, even, 1);
+            if (token_columns > 4) even += __shfl_xor_sync(ALL_LANES, even, 2);
             ((float *)sums[part][lane % 4 * 2])[row + 8 * half] = even;
             ((float *)sums[part][lane % 4 * 2 + 1])[row + 8 * half] = odd;
         }
@@ -129,7 +131,7 @@ static __global__ __launch_bounds__(THREADS, OUTPUTS <= 32 ? 2 : 1) void expand_
             float2 sum = {};
 #pragma unroll
             for (auto &all : sums)
-                sum.x += all[token << log_shares][pair].x, sum.y += all[token << log_shares][pair].y;
+                sum.x += all[token << log_columns][pair].x, sum.y += all[token << log_columns][pair].y;
             ((uint32_t *)(out.at(run.first + token, head) + first_output))[pair] = pack(sum.x, sum.y);
         }
     }
@@ -139,13 +141,13 @@ template <int OUTPUTS>
 static void launch_values(CudaDevice *device, const MlaJob &job, const Mla *mla, HeadArray out) {
     const int kinds = CEIL_DIV(mla->value_size, OUTPUTS) * job.attention.heads,
               room = MAX(device->multiprocessors / kinds, 1), tokens = job.batch.token_count;
-    int log_shares = __builtin_ctz(COLUMNS);
-    while (log_shares > 0 && tokens << log_shares > room * COLUMNS) log_shares--;
-    const int runs = MIN(CEIL_DIV(tokens << log_shares, COLUMNS), room);
-    launch<expand_values<OUTPUTS>>(device, {runs * kinds, THREADS}, job, *mla, out, log_shares);
+    int log_columns = __builtin_ctz(COLUMNS);
+    while (log_columns > 0 && tokens << log_columns > room * COLUMNS) log_columns--;
+    const int runs = MIN(CEIL_DIV(tokens << log_columns, COLUMNS), room);
+    launch<expand_values<OUTPUTS>>(device, {runs * kinds, THREADS}, job, *mla, out, log_columns);
 }
 
-// Narrow blocks start sooner, since they fit beside others, but each blends the splits again.
+// Narrow blocks start sooner, since they fit beside others, but each merges the splits again.
 void expand_results(CudaDevice *device, const MlaJob &job, const Mla *mla, HeadArray out) {
     const bool are_few = job.batch.token_count * job.attention.heads <= device->multiprocessors / 2;
     are_few ? launch_values<32>(device, job, mla, out) : launch_values<128>(device, job, mla, out);

@@ -1,5 +1,5 @@
 // Stands in for the files of kernels/cuda that are not emulated: cuBLASLt's, and Hopper's.
-#include "kernels/cuda/attention/piece.cuh"
+#include "kernels/cuda/attention/prefill.cuh"
 #include "kernels/cuda/gemm/tile_tasks.cuh"
 
 bool cublas_open(CudaDevice *, Error *) {
@@ -54,6 +54,6 @@ bool swiglu_on_hopper(CudaDevice *, Bf16 *, const Bf16 *, int, const Linear *) {
     return false;
 }
 
-void attend_on_hopper(CudaDevice *, const Prefill &) {
+void attend_on_hopper(CudaDevice *, const PrefillJob &) {
     refuse();
 }

@@ -1,4 +1,4 @@
-// One warp's tile of the cache in decode attention, and its two products, in either format.
+// One warp's tile of the cache in decode attention, and its Q K^T and P V, in bf16 or FP8.
 #pragma once
 
 #include "kernels/cuda/attention/attention.cuh"
@@ -38,20 +38,21 @@ struct Bf16Tile : KeysAndValues<D, KEYS> {
         }
     }
 
-    __device__ void add_values(float (&outputs)[D / 8][4], Scores &odds) {
+    __device__ void add_values(float (&outputs)[D / 8][4], Scores &probabilities) {
         if constexpr (KEYS == 8) {
-            const uint4 weights = as_operand(odds[0], {0, 0, 0, 0});
+            const uint4 a_fragment = as_a_fragment(probabilities[0], {0, 0, 0, 0});
 #pragma unroll
             for (int chunk = 0; chunk < D / CHUNK; chunk += 4) {
                 const uint4 v = ldmatrix_trans(this->values.at(lane_id() % 8, chunk + lane_id() / 8));
                 const uint32_t columns[] = {v.x, v.y, v.z, v.w};
 #pragma unroll
-                for (int i = 0; i < 4; i++) mma(outputs[chunk + i], weights, columns[i], 0);
+                for (int i = 0; i < 4; i++) mma(outputs[chunk + i], a_fragment, columns[i], 0);
             }
         } else {
 #pragma unroll
             for (int n = 0; n < KEYS / 8; n += 2)
-                add_weighted_rows(outputs, as_operand(odds[n], odds[n + 1]), this->values, 8 * n, 0);
+                mma_nn(outputs, as_a_fragment(probabilities[n], probabilities[n + 1]), this->values, 8 * n,
+                       0);
         }
     }
 
@@ -65,14 +66,15 @@ struct Bf16Tile : KeysAndValues<D, KEYS> {
 };
 
 // ldmatrix moves two values as one, and shifts alone make them operands. The keys' scales go to the
-// scores and the values' to the odds. A lane gets four neighbouring dimensions of a key, so the queries are
-// ordered to match. Of values it gets two keys' even dimension and their odd one, for a product each.
+// scores and the values' to the probabilities. A lane gets four neighbouring dimensions of a key, so the
+// queries are ordered to match. Of values it gets two keys' even dimension and their odd one, for an mma
+// each.
 template <int D, int KEYS>
 struct Fp8Tile : Fp8Positions<D, KEYS> {
     using Stored = Fp8Eight;
     using Scores = float[KEYS / 8][4];
-    // The odds make up for half of FP8_SHRINK, which keeps them and the sums far from both ends of their
-    // range.
+    // The probabilities make up for half of FP8_SHRINK, which keeps them and the outputs far from both ends
+    // of their range.
     static constexpr float HALF_SHRINK = 0x1p60F;
     static_assert(HALF_SHRINK * HALF_SHRINK == FP8_SHRINK, "the outputs make up for the rest");
 
@@ -97,9 +99,9 @@ struct Fp8Tile : Fp8Positions<D, KEYS> {
                         second = ldmatrix(queries.at(lane % 16, 2 * chunk + 2 + lane / 16));
 #pragma unroll
             for (int n = 0; n < KEYS / 8; n += 2) {
-                const uint4 k = ldmatrix(this->keys.pair_of_eights(n, chunk));
-                auto add = [](float(&sums)[4], uint4 q, uint32_t four) {
-                    mma(sums, q, shrunk_pair<0, 1>(four), shrunk_pair<2, 3>(four));
+                const uint4 k = ldmatrix(this->keys.b_fragment_address(n, chunk));
+                auto add = [](float(&accumulator)[4], uint4 q, uint32_t four) {
+                    mma(accumulator, q, shrunk_pair<0, 1>(four), shrunk_pair<2, 3>(four));
                 };
                 add(scores[n], first, k.x), add(scores[n + 1], first, k.z);
                 add(scores[n], second, k.y), add(scores[n + 1], second, k.w);
@@ -108,14 +110,14 @@ struct Fp8Tile : Fp8Positions<D, KEYS> {
         apply_scales(scores, FP8_SHRINK, this->keys.scales);
     }
 
-    __device__ void add_values(float (&outputs)[D / 8][4], Scores &odds) {
-        apply_scales(odds, HALF_SHRINK, this->values.scales);
+    __device__ void add_values(float (&outputs)[D / 8][4], Scores &probabilities) {
+        apply_scales(probabilities, HALF_SHRINK, this->values.scales);
 #pragma unroll
         for (int n = 0; n < KEYS / 8; n += 2) {
-            const uint4 weights = as_operand(odds[n], odds[n + 1]);
+            const uint4 a_fragment = as_a_fragment(probabilities[n], probabilities[n + 1]);
             auto add = [&](int chunk, uint32_t early, uint32_t late) {
-                mma(outputs[2 * chunk], weights, shrunk_pair<0, 2>(early), shrunk_pair<0, 2>(late));
-                mma(outputs[2 * chunk + 1], weights, shrunk_pair<1, 3>(early), shrunk_pair<1, 3>(late));
+                mma(outputs[2 * chunk], a_fragment, shrunk_pair<0, 2>(early), shrunk_pair<0, 2>(late));
+                mma(outputs[2 * chunk + 1], a_fragment, shrunk_pair<1, 3>(early), shrunk_pair<1, 3>(late));
             };
 #pragma unroll
             for (int chunk = 0; chunk < D / FP8_CHUNK; chunk += 2) {

@@ -1,0 +1,31 @@
+// The log-sum-exp (LSE) merge of the attention that warps or blocks computed over different keys.
+#pragma once
+
+#include "kernels/cuda/attention/attention.cuh"
+
+// Four dimensions of a row's output, not yet normalised. Both sums are relative to 2^row_max.
+struct AttentionState {
+    float row_max = NO_SCORE, row_sum = 0;
+    float4 sum = {};
+
+    template <int COUNT, typename Part>
+    __device__ void merge(Part part) {
+        AttentionState all = {row_max};
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) all.row_max = fmaxf(all.row_max, part(i).row_max);
+#pragma unroll
+        for (int i = -1; i < COUNT; i++) {
+            const AttentionState other = i < 0 ? *this : part(i);
+            const float factor = exp2_approx(other.row_max - all.row_max);
+            all.row_sum += factor * other.row_sum;
+            all.sum = {all.sum.x + factor * other.sum.x, all.sum.y + factor * other.sum.y,
+                       all.sum.z + factor * other.sum.z, all.sum.w + factor * other.sum.w};
+        }
+        *this = all;
+    }
+
+    __device__ float4 normalized() const {
+        float scale = __fdividef(1, row_sum);
+        return {sum.x * scale, sum.y * scale, sum.z * scale, sum.w * scale};
+    }
+};

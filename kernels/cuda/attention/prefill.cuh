@@ -1,0 +1,144 @@
+// How prefill attention is cut into query tiles. GQA's heads are packed: a span's rows for one KV head are
+// its tokens times that head's queries, so that they share each read of the cache. A query tile is a run of
+// those rows.
+#pragma once
+
+#include "kernels/cuda/attention/attention.cuh"
+#include "kernels/cuda/attention/staging.cuh"
+
+// How many positions of a block TMA takes at once.
+inline __host__ __device__ int box_rows(const Batch &batch) {
+    return MIN(batch.block_size, STAGED_BOX);
+}
+
+// [tokens, heads, some size], which may be part of a wider array.
+struct HeadArray {
+    Bf16 *first;
+    size_t token_stride;
+    int head_stride;
+
+    __device__ Bf16 *at(int token, int head) const {
+        return first + token * token_stride + head * head_stride;
+    }
+};
+
+struct QueryTile {
+    int rows; // 0 past the last tile
+    int kv_head;
+    int first_block;              // or, if the span is staged, its first row there
+    int first_token, first_row;   // the span's first token in the batch, and our first among its rows
+    int span_position;            // of the span's first token
+    int begin, end;               // the positions that some row sees,
+    int common_begin, common_end; // and those that all see
+
+    __device__ bool needs_mask(int key, int count) const {
+        return key < common_begin || key + count > common_end;
+    }
+};
+
+// A bound on the number of query tiles, which the host can tell without the spans.
+inline int most_q_tiles(const Attention &attention, const Batch &batch, int size) {
+    const int rows = (batch.token_count - batch.decode_count) * (attention.heads / attention.kv_heads);
+    return (rows / size + batch.span_count - batch.decode_count) * attention.kv_heads;
+}
+
+// Finds the query tiles of either the staged spans or the others. Within a span the latest rows come first,
+// since they see the most keys.
+struct TileScheduler {
+    const Attention &attention;
+    const Batch &batch;
+    const int size; // in rows
+    const StagedSpans staged;
+    const bool are_staged;
+    const int group = attention.heads / attention.kv_heads;
+
+    // The whole warp calls these two.
+    __device__ int count() const {
+        int total;
+        find_span(batch.spans, batch.decode_count, batch.span_count, INT_MAX, total,
+                  [&](const Span &span) { return per_head(span); });
+        return total * attention.kv_heads;
+    }
+
+    __device__ QueryTile find(int number) const {
+        const int wanted = number / attention.kv_heads;
+        int before, found = find_span(batch.spans, batch.decode_count, batch.span_count, wanted, before,
+                                      [&](const Span &span) { return per_head(span); });
+        if (found == batch.span_count) return {};
+        const Span span = batch.spans[found];
+        const int first_row = (before + per_head(span) - 1 - wanted) * size;
+        QueryTile q_tile = {min(span.token_count * group - first_row, size),
+                            number % attention.kv_heads,
+                            are_staged ? staged.first_row(batch, found) : span.first_block,
+                            span.first_token,
+                            first_row,
+                            span.length - span.token_count};
+        const int first = position_of(q_tile, 0), last = position_of(q_tile, size);
+        q_tile.begin = window_start(attention, first);
+        q_tile.end = last + 1;
+        q_tile.common_begin = window_start(attention, last);
+        q_tile.common_end = first + 1;
+        return q_tile;
+    }
+
+    __device__ int position_of(const QueryTile &q_tile, int row) const {
+        return q_tile.span_position + (q_tile.first_row + min(row, q_tile.rows - 1)) / group;
+    }
+
+    // The first and last position that a row sees, counted from `origin`.
+    __device__ int2 keys_seen(const QueryTile &q_tile, int row, int origin) const {
+        int position = position_of(q_tile, row);
+        return {window_start(attention, position) - origin, position - origin};
+    }
+
+    // Or null, past the tile's rows.
+    __device__ Bf16 *head_of(const QueryTile &q_tile, int row, const HeadArray &array) const {
+        const int own = q_tile.first_row + row;
+        return row < q_tile.rows
+                   ? array.at(q_tile.first_token + own / group, q_tile.kv_head * group + own % group)
+                   : nullptr;
+    }
+
+  private:
+    __device__ int per_head(const Span &span) const {
+        return staged.has(span) == are_staged ? CEIL_DIV(span.token_count * group, size) : 0;
+    }
+};
+
+// The RoPE part of MLA's staged keys. Their NoPE part and the values are then of EXPANDED_SIZE.
+constexpr int MLA_ROPE_SIZE = 64;
+
+// Attention of queries that have been rotated, to keys and values that have been stored.
+struct PrefillJob {
+    Attention attention; // head_size is that of the values
+    Batch batch;
+    HeadArray queries, out;
+    Staging staging;
+
+    __host__ __device__ int rope_column() const {
+        return 2 * attention.kv_heads * attention.head_size;
+    }
+    bool has_rope_keys() const {
+        return staging.width > rope_column();
+    }
+
+    // One warp's rows, from `first_row` of the query tile on.
+    template <typename Softmax>
+    __device__ void write(Softmax &softmax, const TileScheduler &scheduler, const QueryTile &q_tile,
+                          int first_row) const {
+        const HeadArray gates = {queries.first + attention.head_size, queries.token_stride,
+                                 queries.head_stride};
+        if (attention.gated && q_tile.end > 0) // padding gives zeros, whatever its gates hold
+            softmax.gate(attention.head_size,
+                         [&](int row) { return scheduler.head_of(q_tile, first_row + row, gates); });
+        softmax.write(attention.head_size,
+                      [&](int row) { return scheduler.head_of(q_tile, first_row + row, out); });
+    }
+};
+
+// prefill_sm80.cu. For the spans that MLA has staged.
+void attend_expanded(CudaDevice *device, const PrefillJob &job);
+
+// prefill_sm90.cu. It takes the staged spans if there is a staging, and else all.
+constexpr int HOPPER_ROWS = 128;
+void attend_on_hopper(CudaDevice *device, const PrefillJob &job);
