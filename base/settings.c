@@ -2,6 +2,8 @@
 
 #include <stdio.h>
 
+#include "base/file.h"
+
 void settings_refuse(Settings *settings, const char *key, const Json *value, const char *expected) {
     enum { LONGEST_QUOTE = 120 };
     if (settings->failed) return;
@@ -69,9 +71,37 @@ void setting_require_text(Settings *settings, const char *key, const char *fallb
         settings_refuse(settings, key, json_get(settings->object, key), wanted);
 }
 
+static bool is_neutral(const Json *value, const char *neutral) {
+    if (!neutral) return false;
+    Arena arena = {0};
+    Error unused;
+    const Json *wanted = json_parse(&arena, str_from(neutral), &unused);
+    bool same = json_is_number(value) && json_is_number(wanted) ? value->number == wanted->number
+                                                                : str_is(json_text(&arena, value), neutral);
+    arena_free(&arena);
+    return same;
+}
+
+void settings_require_neutral(Settings *settings, const Unsupported *list, size_t count) {
+    for (const Unsupported *each = list; each < list + count; each++) {
+        const Json *value = json_get(settings->object, each->key);
+        if (!value || is_neutral(value, each->neutral)) continue;
+        char expected[96];
+        snprintf(expected, sizeof expected, "%s, since nothing else is supported",
+                 each->neutral ? each->neutral : "null");
+        settings_refuse(settings, each->key, value, expected);
+    }
+}
+
 const Json *settings_read_file(Arena *arena, const char *path, Error *error) {
     const Json *object = json_parse_file(arena, path, error);
     if (!object || json_is(object, JSON_OBJECT)) return object;
     error_set(error, "%s must hold a JSON object", path);
     return NULL;
+}
+
+const Json *settings_read_optional(Arena *arena, const char *folder, const char *name, Error *error) {
+    static const Json EMPTY = {.type = JSON_OBJECT};
+    const char *path = str_format(arena, "%s/%s", folder, name);
+    return file_exists(path) ? settings_read_file(arena, path, error) : &EMPTY;
 }

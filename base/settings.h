@@ -27,8 +27,18 @@ bool setting_is_present(const Settings *settings, const char *key);
 void setting_require_flag(Settings *settings, const char *key, bool wanted);
 void setting_require_text(Settings *settings, const char *key, const char *fallback, const char *wanted);
 
+// A setting that lockstep does not implement, and the one value besides null, as JSON, with which that makes
+// no difference; NULL if there is none.
+typedef struct {
+    const char *key, *neutral;
+} Unsupported;
+
+void settings_require_neutral(Settings *settings, const Unsupported *list, size_t count);
+
 // Complains that `key` has the given value, or none, where it should be `expected`.
 void settings_refuse(Settings *settings, const char *key, const Json *value, const char *expected);
 
 // The object in a file. NULL on error.
 const Json *settings_read_file(Arena *arena, const char *path, Error *error);
+// The same for the file `name` in a folder, which reads as an empty object if it is missing.
+const Json *settings_read_optional(Arena *arena, const char *folder, const char *name, Error *error);

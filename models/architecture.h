@@ -22,6 +22,8 @@ enum { MAX_VOCABULARY = 1 << 22, MAX_WIDTH = 1 << 17, MAX_MLP_WIDTH = 1 << 20, M
 
 // config.c
 void require_setting(Settings *settings, bool holds, const char *name, int value, const char *expected);
+// The setting names an activation function.
+void require_silu(Settings *settings, const char *key);
 // A multiple of 8.
 int read_size(Settings *settings, const char *key, double fallback, int most);
 // Where layer_types is given, notes which layers are of the type `other`, and not full_attention.
@@ -76,5 +78,9 @@ void list_mlp_or_experts(Model *model, Layer *layer, const char *prefix, int ind
 bool experts_are_alike(const Model *model);
 
 // llama.c
+// Gives sliding_window to the layers that layer_types names, or else to all.
+void read_windows(Settings *settings, ModelConfig *config);
+// For an architecture that has none, though vLLM would give it the one that sliding_window names.
+void refuse_sliding_window(Settings *settings);
 // Lists GQA under `prefix` + "self_attn.", and makes it the layer's mixer.
 void list_attention(Model *model, Layer *layer, const char *prefix, int index);

@@ -2,42 +2,9 @@
 
 #include <stdio.h>
 
+#include "base/file.h"
 #include "base/numbers.h"
 #include "models/architecture.h"
-
-// transformers 5 renamed rope_scaling to rope_parameters, and moved rope_theta into it.
-static const Json *in_hub_spelling(Arena *arena, const Json *config) {
-    const Json *rope = json_get(config, "rope_scaling");
-    if (!rope) rope = json_get(config, "rope_parameters");
-    if (!rope) return config;
-    const Json *theta = json_get(rope, "rope_theta");
-    config = json_with(arena, config, "rope_scaling", *rope);
-    return theta ? json_with(arena, config, "rope_theta", *theta) : config;
-}
-
-// A model that also sees nests the settings of its text side. They prevail, but for those of the whole.
-static const Json *flattened(Arena *arena, const Json *config) {
-    const Json *text = json_get(config, "text_config");
-    config = in_hub_spelling(arena, config);
-    if (!json_is(text, JSON_OBJECT)) return config;
-    static const char *const OF_THE_WHOLE[] = {"architectures", "model_type", "tie_word_embeddings"};
-    const Json *merged = json_merge(arena, config, in_hub_spelling(arena, text));
-    for (size_t i = 0; i < COUNT_OF(OF_THE_WHOLE); i++) {
-        const Json *own = json_get(config, OF_THE_WHOLE[i]);
-        if (own) merged = json_with(arena, merged, OF_THE_WHOLE[i], *own);
-    }
-    return merged;
-}
-
-const Json *config_with_overrides(Arena *arena, const Json *file, const char *hf_overrides, Error *error) {
-    const Json *overrides = json_parse(arena, str_from(hf_overrides ? hf_overrides : "{}"), error);
-    if (json_is(overrides, JSON_OBJECT)) {
-        return json_merge(arena, flattened(arena, file), flattened(arena, overrides));
-    }
-    if (overrides) error_set(error, "it must be a JSON object");
-    error_prefix(error, "--hf-overrides");
-    return NULL;
-}
 
 static const Architecture *const ARCHITECTURES[] = {
     &LLAMA,       &MISTRAL,    &QWEN2,   &QWEN3,        &QWEN3_MOE,   &DEEPSEEK_V2,
@@ -61,11 +28,24 @@ static const Architecture *find_architecture(Settings *settings) {
     return NULL;
 }
 
-static void refuse_unsupported(Settings *settings) {
-    Str activation = setting_text(settings, "hidden_act", "silu");
-    if (!str_is(activation, "silu") && !str_is(activation, "swish")) {
-        settings_refuse(settings, "hidden_act", json_get(settings->object, "hidden_act"), "silu");
-    }
+// Each changes the answer of transformers or vLLM in one of the architectures.
+static const Unsupported UNSUPPORTED[] = {
+    {"is_causal", "true"},
+    {"logit_scale", "1"},
+    {"llama_4_scaling", NULL},
+    {"attention_chunk_size", NULL},
+    {"ada_rms_norm_t_cond", "false"},
+    {"index_topk", NULL},
+    {"rswa_window", NULL},
+    {"layer_scale", "false"},
+    {"linear_allow_neg_eigval", "false"},
+    {"per_layer_config", "{}"},
+    {"transformers_weights", NULL},
+};
+
+void require_silu(Settings *settings, const char *key) {
+    if (!str_is(setting_text(settings, key, "silu"), "swish"))
+        setting_require_text(settings, key, "silu", "silu");
 }
 
 void require_setting(Settings *settings, bool holds, const char *name, int value, const char *expected) {
@@ -124,7 +104,8 @@ static bool read_config(const Json *object, ModelConfig *config, Error *error) {
     const Architecture *architecture = find_architecture(&settings);
     if (!architecture) return false;
     *config = (ModelConfig){.architecture = architecture};
-    refuse_unsupported(&settings);
+    settings_require_neutral(&settings, UNSUPPORTED, COUNT_OF(UNSUPPORTED));
+    require_silu(&settings, "hidden_act");
     read_sizes(&settings, architecture, config);
     if (settings.failed) return false;
 
@@ -138,13 +119,30 @@ static bool read_config(const Json *object, ModelConfig *config, Error *error) {
     return !settings.failed;
 }
 
+static bool accepts(const Json *object) {
+    ModelConfig config;
+    Error unused;
+    return read_config(object, &config, &unused);
+}
+
+// transformers would apply the adapter and vLLM would not, and no file says whether it is merged already.
+static bool check_no_adapter(Arena *arena, const char *folder, Error *error) {
+    return !file_exists(str_format(arena, "%s/adapter_config.json", folder)) ||
+           error_set(error,
+                     "%s has an adapter_config.json, but adapters are not supported: merge the adapter into "
+                     "the weights, and serve a folder without that file",
+                     folder);
+}
+
 bool model_config_load(const char *folder, const char *hf_overrides, ModelConfig *config, Error *error) {
     Arena arena = {0};
     const char *path = str_format(&arena, "%s/config.json", folder);
-    const Json *file = settings_read_file(&arena, path, error);
+    const Json *file =
+        check_no_adapter(&arena, folder, error) ? settings_read_file(&arena, path, error) : NULL;
     const Json *object = file ? config_with_overrides(&arena, file, hf_overrides, error) : NULL;
     bool ok = object && (read_config(object, config, error) ||
                          error_prefix(error, "%s%s", path, hf_overrides ? " with --hf-overrides" : ""));
+    ok = ok && overrides_check_keys(&arena, file, hf_overrides, accepts, error);
     arena_free(&arena);
     return ok;
 }

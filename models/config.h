@@ -1,6 +1,7 @@
 // A model's shape, from its config.json.
 #pragma once
 
+#include "models/overrides.h"
 #include "models/rope.h"
 
 enum { MAX_LAYERS = 1024 };
@@ -42,7 +43,3 @@ typedef struct {
 
 // `hf_overrides` is JSON text that changes the file, or NULL.
 bool model_config_load(const char *folder, const char *hf_overrides, ModelConfig *config, Error *error);
-
-// The object `file`, which is a config.json or NULL, with the overrides and in the hub's spelling.
-// NULL on error.
-const Json *config_with_overrides(Arena *arena, const Json *file, const char *hf_overrides, Error *error);

@@ -6,6 +6,7 @@
 
 static void read_deepseek(Settings *settings, ModelConfig *config) {
     setting_require_flag(settings, "attention_bias", false);
+    refuse_sliding_window(settings);
     config->kv_heads = 1; // every rank has the whole latent
     config->head_size = read_size(settings, "qk_rope_head_dim", 64, MAX_HEAD_SIZE);
     config->mla = (MlaConfig){

@@ -22,23 +22,48 @@ static void read_qwen_windows(Settings *settings, ModelConfig *config) {
     set_windows(settings, config, window, setting_integer(settings, "max_window_layers", 28, 0, INT32_MAX));
 }
 
-static void read_llama(Settings *settings, ModelConfig *config) {
-    config->qkv_bias = config->out_bias = setting_flag(settings, "attention_bias", false);
+// Of an architecture whose own config has none, so that it is 0 unless the file gives one.
+static int read_added_window(Settings *settings) {
+    bool is_used = setting_flag(settings, "use_sliding_window", true);
+    return is_used ? setting_integer(settings, "sliding_window", 0, 0, INT32_MAX) : 0;
+}
+
+void refuse_sliding_window(Settings *settings) {
+    int window = read_added_window(settings);
+    require_setting(settings, window == 0, "sliding_window", window, "null in this architecture");
+}
+
+// `bias` and `qkv_bias` are vLLM's, for models that were converted to Llama.
+static void read_llama_biases(Settings *settings, ModelConfig *config) {
+    bool biased = setting_flag(settings, "bias", false);
+    config->out_bias = setting_flag(settings, "attention_bias", false) || biased;
+    config->qkv_bias = setting_flag(settings, "qkv_bias", config->out_bias);
     config->mlp_bias = setting_flag(settings, "mlp_bias", false);
 }
 
-static void read_mistral(Settings *settings, ModelConfig *config) {
+static void read_llama(Settings *settings, ModelConfig *config) {
+    read_llama_biases(settings, config);
+    set_windows(settings, config, read_added_window(settings), 0);
+}
+
+void read_windows(Settings *settings, ModelConfig *config) {
     set_windows(settings, config, read_window(settings), 0);
+}
+
+static void read_mistral(Settings *settings, ModelConfig *config) {
+    read_llama_biases(settings, config);
+    read_windows(settings, config);
 }
 
 static void read_qwen2(Settings *settings, ModelConfig *config) {
     config->qkv_bias = true;
+    setting_require_flag(settings, "qk_norm", false);
     read_qwen_windows(settings, config);
 }
 
 static void read_qwen3(Settings *settings, ModelConfig *config) {
     config->qkv_bias = config->out_bias = setting_flag(settings, "attention_bias", false);
-    config->head_norms = true;
+    config->head_norms = setting_flag(settings, "qk_norm", true);
     read_qwen_windows(settings, config);
 }
 

@@ -4,7 +4,8 @@
 static void read_qwen3_moe(Settings *settings, ModelConfig *config) {
     QWEN3.read(settings, config);
     // Unlike Qwen3's, its window is on every layer or on none.
-    if (setting_flag(settings, "use_sliding_window", false)) MISTRAL.read(settings, config);
+    if (setting_flag(settings, "use_sliding_window", false)) read_windows(settings, config);
+    settings_require_neutral(settings, &(Unsupported){"shared_expert_intermediate_size", "0"}, 1);
     read_qwen_experts(settings, config, false);
 }
 

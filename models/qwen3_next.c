@@ -5,10 +5,12 @@
 enum { MAX_CONV_WIDTH = 16 };
 
 static void read_qwen3_5(Settings *settings, ModelConfig *config) {
-    config->qkv_bias = config->out_bias = setting_flag(settings, "attention_bias", false);
+    config->out_bias = setting_flag(settings, "attention_bias", false);
+    config->qkv_bias = setting_flag(settings, "qkv_bias", config->out_bias);
     config->head_norms = config->zero_centred_norms = config->gated_attention = true;
-    if (!setting_flag(settings, "attn_output_gate", true))
-        settings_refuse(settings, "attn_output_gate", json_get(settings->object, "attn_output_gate"), "true");
+    setting_require_flag(settings, "attn_output_gate", true);
+    require_silu(settings, "output_gate_type");
+    refuse_sliding_window(settings);
 
     int interval = setting_integer(settings, "full_attention_interval", 4, 1, INT32_MAX);
     for (int i = 0; i < config->layer_count; i++) config->is_recurrent[i] = (i + 1) % interval != 0;

@@ -1,5 +1,7 @@
 #include "models/rope.h"
 
+#include "base/numbers.h"
+
 #define SMALLEST 1e-6
 #define LARGEST 1e12
 
@@ -11,6 +13,7 @@ typedef struct {
     double trained_length; // before scaling
     double gain, mla_mscale;
     double frequencies[MAX_HEAD_SIZE / 2];
+    bool is_dynamic;
 } Scaling;
 
 // A share of 0 or less leaves the pair alone; 1 or more divides it by the whole factor.
@@ -57,19 +60,37 @@ static void scale_yarn(Scaling *scaling) {
     scaling->gain = setting_number(settings, "attention_factor", gain, SMALLEST, LARGEST);
 }
 
+// Members of rope_scaling that transformers or vLLM would apply. The last two hold a scaling for each type of
+// layer.
+static const Unsupported UNSUPPORTED[] = {
+    {"alpha", NULL},          {"rope_dim", NULL},
+    {"use_fope", "false"},    {"llama_4_scaling_beta", "0"},
+    {"full_attention", NULL}, {"sliding_attention", NULL},
+};
+
 // Returns the longest sequence that the scaling is meant for.
 static double scale(Scaling *scaling, int max_positions) {
     Settings *settings = scaling->settings;
-    const char *type_key = json_get(settings->object, "rope_type") ? "rope_type" : "type";
-    Str type = setting_text(settings, type_key, "default");
-    if (str_is(type, "default")) return max_positions;
+    settings_require_neutral(settings, UNSUPPORTED, COUNT_OF(UNSUPPORTED));
+    Str type = setting_text(settings, "rope_type", "default");
+    const Json *given_type = json_get(settings->object, "rope_type");
+    if (str_is(type, "default")) {
+        if (setting_number(settings, "factor", 1, SMALLEST, LARGEST) != 1)
+            settings_refuse(settings, "the RoPE type", given_type,
+                            "linear, dynamic, llama3 or yarn to have a factor");
+        return max_positions;
+    }
+    // Its frequencies are the plain ones until a sequence passes the trained length.
+    if (str_is(type, "dynamic")) {
+        scaling->is_dynamic = true;
+        setting_number(settings, "factor", REQUIRED, 1, LARGEST);
+        return setting_integer(settings, "max_trained_positions", max_positions, 2, max_positions);
+    }
     bool linear = str_is(type, "linear"), yarn = str_is(type, "yarn");
     if (!linear && !yarn && !str_is(type, "llama3")) {
-        settings_refuse(settings, "the RoPE type", json_get(settings->object, type_key),
-                        "one that is supported: default, linear, llama3 or yarn");
+        settings_refuse(settings, "the RoPE type", given_type,
+                        "one that is supported: default, linear, dynamic, llama3 or yarn");
     }
-    scaling->trained_length =
-        setting_integer(settings, "original_max_position_embeddings", scaling->trained_length, 1, INT32_MAX);
     double implied_factor = yarn ? max_positions / scaling->trained_length : REQUIRED;
     scaling->factor = setting_number(settings, "factor", implied_factor, SMALLEST, LARGEST);
     if (linear) {
@@ -83,19 +104,10 @@ static double scale(Scaling *scaling, int max_positions) {
     return fmax(max_positions, scaling->trained_length * scaling->factor);
 }
 
-// partial_rotary_factor may stand in the file itself or among the scaling's settings.
-static double read_share(Settings *config, double usual) {
-    const Json *whole = config->object;
-    double least = usual > 0 ? SMALLEST : 1;
-    double share = setting_number(config, "partial_rotary_factor", usual > 0 ? usual : 1, least, 1);
-    config->object = json_get(whole, "rope_scaling");
-    share = setting_number(config, "partial_rotary_factor", share, least, 1);
-    config->object = whole;
-    return share;
-}
-
 void rope_read(Settings *config, int head_size, double usual_share, int max_positions, Rope *rope) {
-    rope->size = (int)(head_size * read_share(config, usual_share));
+    double share = usual_share > 0 ? setting_number(config, "partial_rotary_factor", usual_share, SMALLEST, 1)
+                                   : setting_number(config, "partial_rotary_factor", 1, 1, 1);
+    rope->size = (int)(head_size * share);
     Scaling scaling = {
         .settings = config,
         .pairs = rope->size / 2,
@@ -117,6 +129,7 @@ void rope_read(Settings *config, int head_size, double usual_share, int max_posi
     rope->max_length = (int)fmin(scale(&scaling, max_positions), MAX_POSITIONS);
     config->object = whole;
 
+    rope->is_dynamic = scaling.is_dynamic;
     rope->gain = (float)scaling.gain;
     rope->mla_mscale = (float)scaling.mla_mscale;
     for (int pair = 0; pair < scaling.pairs; pair++)

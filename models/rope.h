@@ -13,8 +13,10 @@ typedef struct {
     float gain;                           // multiplies cosine and sine
     float mla_mscale;                     // from YaRN's mscale_all_dim; MLA multiplies scores by its square
     int max_length;                       // the longest sequence that the model is meant for
+    bool is_dynamic;                      // a longer one would need other frequencies
 } Rope;
 
-// Reads rope_theta and rope_scaling. `max_positions` is the model's max_position_embeddings.
+// Reads rope_theta and rope_scaling, as config_with_overrides spells them.
+// `max_positions` is the model's max_position_embeddings.
 // `usual_share` is partial_rotary_factor where the file is silent, or 0 if that must be 1.
 void rope_read(Settings *config, int head_size, double usual_share, int max_positions, Rope *rope);

@@ -111,7 +111,7 @@ def test_a_bad_command_line_gets_one_line(flags, complaint):
         ("--max-model-len=16.1k --no_enforce_eager --portable-kernels", 16_100),
         ("--max-model-len 5 --max-model-len -1", 40_000),
         ('--hf-overrides {"max_position_embeddings":99}', 99),
-        ("--hf_overrides.max_position_embeddings=98 --hf-overrides.a.b c", 98),
+        ("--hf_overrides.max_position_embeddings=98 --hf-overrides.rope_scaling.type default", 98),
         ("--hf-overrides.rope_scaling.rope_type linear --hf-overrides.rope_scaling.factor 2", 80_000),
         ('--rope-scaling {"rope_type":"linear","factor":3} --hf-overrides.max_position_embeddings 10', 30),
         ("--context-length 2K --mem-fraction-static 0.8 --max-running-requests 4 --random-seed 1", 2048),

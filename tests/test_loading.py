@@ -140,6 +140,60 @@ def test_spellings_and_overrides_agree(tmp_path):
     assert scores(modern, "--hf-overrides", '{"rope_theta": 100}') != wanted
 
 
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 16}
+
+
+@pytest.mark.parametrize("spelling", ["rope_scaling", "rope_parameters"])
+def test_an_override_merges_into_the_object_of_the_file(tmp_path, spelling):
+    def model(name, rope):
+        return make_checkpoint(tmp_path / name, **{spelling: rope})
+
+    scaled, plain = model("8", LLAMA3), scores(model("plain", None))
+    assert scores(scaled, "--hf-overrides.rope_scaling.factor", 8) == scores(scaled) != plain
+    wanted = scores(model("2", LLAMA3 | {"factor": 2}))
+    assert scores(scaled, "--hf-overrides.rope_parameters.factor", 2) == wanted != scores(scaled)
+    wanted = scores(model("linear", {"rope_type": "linear", "factor": 8}))
+    assert scores(scaled, "--hf-overrides.rope_scaling.type", "linear") == wanted
+    assert scores(scaled, "--hf-overrides.rope_scaling.rope_type", "default") == plain
+    assert scores(scaled, "--hf-overrides.rope_parameters", "null") == plain
+
+
+def test_a_scaling_added_to_a_modern_config_keeps_its_theta(tmp_path):
+    wanted = scores(make_checkpoint(tmp_path, rope_theta=500, rope_scaling=LLAMA3))
+    modern = {"rope_type": "default", "rope_theta": 500}
+    assert scores(make_checkpoint(tmp_path, rope_parameters=modern, rope_scaling=LLAMA3)) == wanted
+
+
+def test_dynamic_rope_is_served_within_its_trained_length(tmp_path):
+    wanted = scores(make_checkpoint(tmp_path))
+    make_checkpoint(tmp_path, rope_scaling={"type": "dynamic", "factor": 4.0}, max_position_embeddings=64)
+    with serve(tmp_path, "--device", "cpu") as server:
+        assert scores_from(server) == wanted and "a context of 64 tokens" in server.log
+    assert "only within the trained 64 tokens" in refusal(tmp_path, "--max-model-len", "65")
+
+
+@pytest.mark.parametrize("types", [None, ["sliding_attention", "full_attention"]])
+def test_llama_takes_a_sliding_window(tmp_path, types):
+    wanted = scores(make_checkpoint(tmp_path, "mistral", sliding_window=5, layer_types=types))
+    assert scores(make_checkpoint(tmp_path, sliding_window=5, layer_types=types)) == wanted
+    assert scores(tmp_path, "--hf-overrides.use_sliding_window", "false") != wanted
+
+
+@pytest.mark.parametrize(
+    ("stored", "changes"),
+    [
+        ({"architecture": "qwen2"}, {"architectures": ["LlamaForCausalLM"], "qkv_bias": True}),
+        ({"attention_bias": True}, {"attention_bias": False, "bias": True}),
+        ({"attention_bias": True, "mlp_bias": True}, {"architectures": ["MistralForCausalLM"]}),
+        ({}, {"architectures": ["Qwen3ForCausalLM"], "qk_norm": False}),
+    ],
+)
+def test_settings_that_only_vllm_reads_are_honoured(tmp_path, stored, changes):
+    make_checkpoint(tmp_path, **stored)
+    assert scores(tmp_path, "--hf-overrides", json.dumps(changes)) == scores(tmp_path)
+
+
 @pytest.mark.parametrize("layout", [[], ["-tp", 2], ["-pp", 2]], ids=str)
 def test_a_stored_head_that_differs_from_a_tied_embedding_is_used(tmp_path, layout):
     tensors = tensors_of(make_checkpoint(tmp_path, files=0))
@@ -220,6 +274,22 @@ def refusal(folder, *flags):
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor is missing"),
         ({"rope_scaling": {"type": "linear", "factor": 0}}, "factor is 0"),
         ({"rope_scaling": "yarn"}, "must be an object"),
+        ({"rope_scaling": {"factor": 4}}, "the RoPE type is missing"),
+        ({"rope_parameters": {"rope_type": "default", "factor": 4}}, 'the RoPE type is "default"'),
+        ({"rope_scaling": {"type": "dynamic", "alpha": 1000}}, "alpha is 1000"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "full_attention is {"),
+        ({"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta is 0.1"),
+        ({"is_causal": False}, "is_causal is false, but must be true"),
+        ({"logit_scale": 0.5}, "logit_scale is 0.5, but must be 1"),
+        ({"llama_4_scaling": {"beta": 0.1}}, 'llama_4_scaling is {"beta":0.1}, but must be null'),
+        ({"text_config": {"index_topk": 2048}}, "index_topk is 2048"),
+        ({"architectures": ["Qwen3_5ForCausalLM"], "output_gate_type": "sigmoid"}, "output_gate_type is"),
+        ({"architectures": ["Qwen3_5ForCausalLM"], "linear_allow_neg_eigval": True}, "neg_eigval is true"),
+        ({"architectures": ["DeepseekV3ForCausalLM"], "sliding_window": 8}, "sliding_window is 8"),
+        (
+            {"architectures": ["Qwen3MoeForCausalLM"], "shared_expert_intermediate_size": 8},
+            "shared_expert_intermediate_size is 8",
+        ),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu", but must be silu'),
         ({"quantization_config": {"quant_method": "awq"}}, '"awq"'),
@@ -254,6 +324,11 @@ def test_bad_config(tmp_path, changes, words):
     ("flags", "words"),
     [
         (["--hf-overrides", '{"head_dim": 8}'], "with --hf-overrides: the head size"),
+        (["--hf-overrides.rope_scaling.factor", "4"], "the RoPE type is missing"),
+        (["--hf-overrides.rope_thetta", "5"], "rope_thetta is not in config.json and has no effect"),
+        (["--hf-overrides.text_config.rope_thetta", "null"], "rope_thetta is not in config.json"),
+        (["--hf-overrides.num_experts", "4"], "num_experts is not in config.json"),
+        (["--rope-scaling", '{"type": "yarn", "factr": 4}'], "rope_scaling.factr is not in config.json"),
         (["--max-model-len", "2049"], "made for 2048 tokens"),
         (["--max-model-len", "100", "--num-gpu-blocks-override", "6"], "holds 96 tokens"),
         (
@@ -335,3 +410,17 @@ def test_bad_index(tmp_path, file, words):
 
 def test_no_weights(tmp_path):
     assert "--load-format dummy" in refusal(make_checkpoint(tmp_path, files=0))
+
+
+def test_an_adapter_beside_the_model_is_refused(tmp_path):
+    write_json(make_checkpoint(tmp_path) / "adapter_config.json", {"peft_type": "LORA"})
+    assert "has an adapter_config.json, but adapters are not supported" in refusal(tmp_path)
+
+
+def test_a_single_file_beside_shards_is_refused(tmp_path):
+    wanted = scores(make_checkpoint(tmp_path))
+    make_checkpoint(tmp_path, seed=1, files=2)
+    assert "has both model.safetensors and the shards" in refusal(tmp_path)
+    for shard in tmp_path.glob("model-*"):
+        shard.unlink()
+    assert scores(tmp_path) == wanted

@@ -96,8 +96,14 @@ static Model *open_model(const EngineOptions *options, int rank, Error *error) {
     int size = options->layout.tensor_size;
     Place place = {rank % size, size, options->expert_parallel, rank / size, options->layout.stages};
     Model *model = model_open(options->model_folder, options->hf_overrides, place, error);
-    if (model) model_use_fp8(model, options->fp8_weights, options->fp8_cache);
-    return model;
+    if (!model) return NULL;
+    model_use_fp8(model, options->fp8_weights, options->fp8_cache);
+    const Rope *rope = &model->config.rope;
+    if (!rope->is_dynamic || options->max_model_len <= rope->max_length) return model;
+    error_set(error, "--max-model-len is %d, but dynamic RoPE is supported only within the trained %d tokens",
+              options->max_model_len, rope->max_length);
+    model_close(model);
+    return NULL;
 }
 
 // Raises the budget to what this shard needs.

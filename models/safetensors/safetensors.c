@@ -129,11 +129,31 @@ static bool add_indexed_files(Checkpoint *checkpoint, const char *index_path, Er
     return ok;
 }
 
+// Saving a model over an older one can leave both forms. transformers then reads the single file and vLLM the
+// shards. An index that names the single file, or whose shards are gone, leaves no doubt.
+static bool check_no_rival_shards(Checkpoint *checkpoint, Error *error) {
+    Arena *arena = &checkpoint->arena;
+    const Json *index =
+        settings_read_optional(arena, checkpoint->folder, "model.safetensors.index.json", error);
+    if (!index) return false;
+    Str shard = STR("");
+    JSON_FOR_EACH (entry, json_get(index, "weight_map")) {
+        shard = json_string(entry);
+        if (str_is(shard, "model.safetensors")) return true;
+    }
+    return !shard.size || !file_exists(str_format(arena, "%s/%s", checkpoint->folder, shard.data)) ||
+           error_set(error,
+                     "%s has both model.safetensors and the shards of model.safetensors.index.json: remove "
+                     "whichever is stale",
+                     checkpoint->folder);
+}
+
 bool checkpoint_open(Checkpoint *checkpoint, const char *folder, Error *error) {
     *checkpoint = (Checkpoint){.folder = folder};
     const char *single = str_format(&checkpoint->arena, "%s/model.safetensors", folder);
     const char *index = str_format(&checkpoint->arena, "%s.index.json", single);
-    if (file_exists(single)) return add_file(checkpoint, single, error);
+    if (file_exists(single))
+        return check_no_rival_shards(checkpoint, error) && add_file(checkpoint, single, error);
     if (file_exists(index)) return add_indexed_files(checkpoint, index, error);
     return error_set(
         error,
