@@ -361,6 +361,26 @@ def test_the_old_token_map_counts_beside_an_old_config(config, tmp_path):
     check_with_transformers(tmp_path)
 
 
+@pytest.mark.parametrize("prefix", [None, False])
+@pytest.mark.parametrize("make", [llama2, functools.partial(metaspace, "always", False)])
+def test_a_llama_tokenizer_that_is_not_legacy_puts_no_space_after_added_tokens(make, prefix, tmp_path):
+    tokenizer = make()
+    tokenizer.model.unk_token = None  # as in the class; only a vocabulary that lacks a byte can tell
+    tokenizer.add_special_tokens(["<unk>"])
+    save(tokenizer, tmp_path)
+    # It names no eos_token, so the class gives one.
+    config = {"tokenizer_class": "LlamaTokenizerFast", "legacy": False, "add_prefix_space": prefix}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    check_with_transformers(tmp_path)
+
+
+@pytest.mark.parametrize(("make", "legacy"), [(llama2, True), (llama2, None), (byte_level, False)])
+def test_any_other_llama_tokenizer_follows_its_file(make, legacy, tmp_path):
+    config = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    check_random(tmp_path, save(make(), tmp_path), 50)
+
+
 DOUBLING = {"type": "Replace", "pattern": {"String": "a"}, "content": "aa"}
 
 

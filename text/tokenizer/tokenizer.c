@@ -84,7 +84,9 @@ static bool read_folder(Tokenizer *tokenizer, const char *folder, Arena *scratch
     const char *path = str_format(scratch, "%s/tokenizer.json", folder);
     const Json *config = tokenizer_config_read(scratch, folder, error);
     const Json *file = config ? json_parse_file(scratch, path, error) : NULL;
-    return file && (read_stages(tokenizer, file, config, error) || error_prefix(error, "%s", path));
+    if (!file) return false;
+    file = tokenizer_config_apply(scratch, config, file);
+    return read_stages(tokenizer, file, config, error) || error_prefix(error, "%s", path);
 }
 
 Tokenizer *tokenizer_load(const char *folder, Error *error) {
