@@ -11,7 +11,7 @@
 #include "server/openai/token_rules.h"
 #include "server/openai/tools.h"
 
-enum { MAX_N = 128, MAX_STOP_STRINGS = 256, MAX_STOP_STRING_SIZE = 4096, MAX_STOP_TOKENS = 1024 };
+enum { MAX_N = 128, MAX_STOP_TOKENS = 1024 };
 enum { MAX_COPIED_IDS = 16 << 20 };
 
 // Fields that would change the answer, and the one value besides null, as JSON, with which they do not.
@@ -68,6 +68,7 @@ static void read_drawing(const Service *service, const Fields *body, Request *re
 
 static void read_stop_strings(const Service *service, const Fields *body, Request *request) {
     const Json *stop = json_get(body->object, "stop");
+    if (!stop && service->tokenizer) stop = service->defaults.stop_strings;
     if (!stop) return;
     const Json *items = stop->type == JSON_ARRAY ? stop->items : stop;
     size_t count = stop->type == JSON_ARRAY ? stop->count : 1;
@@ -127,7 +128,8 @@ static void read_reply_form(const Service *service, const Fields *body, Request 
 
     request->echo = field_bool(body, "echo", false) && !request->chat;
     request->include_stop = field_bool(body, "include_stop_str_in_output", false);
-    request->skip_special_tokens = field_bool(body, "skip_special_tokens", true);
+    request->skip_special_tokens =
+        field_bool(body, "skip_special_tokens", service->defaults.skip_special_tokens);
     int top_logprobs = read_top_logprobs(body, request->chat, service->options->max_logprobs);
     request->top_logprobs = MIN(top_logprobs, service->limits.vocabulary);
     request->tokens_as_ids = field_bool(body, "return_tokens_as_token_ids", service->options->tokens_as_ids);

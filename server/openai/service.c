@@ -55,21 +55,31 @@ static bool find_folders(Service *service, const char **model_folder, const char
 
 static bool override_defaults(Service *service, Error *error) {
     const Json *overrides = service->options->generation_overrides;
-    static const char *const known[] = {
-        "temperature",       "top_p",          "top_k", "min_p", "repetition_penalty", "presence_penalty",
-        "frequency_penalty", "max_new_tokens", NULL};
+    static const char *const known[] = {"temperature",
+                                        "top_p",
+                                        "top_k",
+                                        "min_p",
+                                        "repetition_penalty",
+                                        "presence_penalty",
+                                        "frequency_penalty",
+                                        "max_new_tokens",
+                                        "do_sample",
+                                        "skip_special_tokens",
+                                        NULL};
     JSON_FOR_EACH (member, overrides) {
-        // Model cards give it beside their settings. It only says what a temperature does anyway.
-        if (str_is(member->key, "do_sample") && json_is_true(member)) continue;
         const char *const *name = known;
         while (*name && !str_is(member->key, *name)) name++;
         if (!*name) return error_set(error, "%.*s is not supported; leave it out", STR_ARGS(member->key));
     }
     Refusal refusal = {0};
     Fields fields = {.object = overrides, .arena = &service->arena, .refusal = &refusal};
-    field_sampling(&fields, &service->defaults.sampling);
+    GenerationConfig *defaults = &service->defaults;
+    field_sampling(&fields, &defaults->sampling);
+    if (!field_bool(&fields, "do_sample", defaults->do_sample || json_get(overrides, "temperature")))
+        defaults->sampling.temperature = 0;
+    defaults->skip_special_tokens = field_bool(&fields, "skip_special_tokens", defaults->skip_special_tokens);
     service->max_tokens_cap = field_int(&fields, "max_new_tokens", 1, INT_MAX, INT_MAX);
-    if (service->max_tokens_cap < INT_MAX) service->defaults.max_new_tokens = service->max_tokens_cap;
+    if (service->max_tokens_cap < INT_MAX) defaults->max_new_tokens = service->max_tokens_cap;
     *error = refusal.error;
     return !refusal.status;
 }
@@ -77,23 +87,20 @@ static bool override_defaults(Service *service, Error *error) {
 static bool load_defaults(Service *service, const EngineOptions *engine, Error *error) {
     Arena *arena = &service->arena;
     GenerationConfig *defaults = &service->defaults;
-    if (!generation_config_load(arena, engine->model_folder, engine->hf_overrides, defaults, error))
-        return false;
-
     const char *source = service->options->generation_config;
-    GenerationConfig chosen = {.sampling = {.temperature = 1, .top_p = 1, .repetition_penalty = 1}};
+    const char *folder = strcmp(source, "vllm") == 0 ? NULL : source;
     if (strcmp(source, "auto") == 0) {
-        chosen = *defaults;
-    } else if (strcmp(source, "vllm") != 0) {
-        if (!folder_has(arena, source, "generation_config.json"))
-            return error_set(error,
-                             "--generation-config cannot be '%s': give auto, vllm or a folder that "
-                             "holds generation_config.json",
-                             source);
-        if (!generation_config_load(arena, source, NULL, &chosen, error)) return false;
+        folder = engine->model_folder;
+    } else if (folder && !folder_has(arena, folder, "generation_config.json")) {
+        return error_set(error,
+                         "--generation-config cannot be '%s': give auto, vllm or a folder that holds "
+                         "generation_config.json",
+                         source);
     }
-    defaults->sampling = chosen.sampling;
-    defaults->max_new_tokens = chosen.max_new_tokens;
+    if (!generation_config_load(arena, folder, defaults, error) ||
+        !generation_config_load_end_tokens(arena, engine->model_folder, engine->hf_overrides, defaults,
+                                           error))
+        return false;
     return override_defaults(service, error) || error_prefix(error, "--override-generation-config");
 }
 
@@ -113,9 +120,10 @@ static void settle_end_tokens(Service *service) {
 
 static void log_what_is_served(const Service *service) {
     const Sampling *sampling = &service->defaults.sampling;
-    log_info("default sampling: temperature %g, top_p %g, top_k %d, min_p %g, repetition_penalty %g",
+    log_info("default sampling: temperature %g, top_p %g, top_k %d, min_p %g, repetition_penalty %g, "
+             "presence_penalty %g, frequency_penalty %g",
              sampling->temperature, sampling->top_p, sampling->top_k, sampling->min_p,
-             sampling->repetition_penalty);
+             sampling->repetition_penalty, sampling->presence_penalty, sampling->frequency_penalty);
     if (!service->tokenizer) {
         log_warning("no tokenizer: prompts must be token ids, and replies have no text (see --tokenizer)");
     } else if (!service->chat_template) {

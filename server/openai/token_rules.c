@@ -4,6 +4,7 @@
 #include <math.h>
 
 enum { MAX_BIAS = 100 };
+#define SUPPRESSING_BIAS (-1e9F) // the engine takes only finite ones
 
 // -1 unless the key is an id as JSON writes numbers, so that two keys are never one token.
 static int64_t id_in(Str key) {
@@ -29,6 +30,27 @@ static void read_biases(const Fields *body, int vocabulary, Request *request) {
     }
 }
 
+// The request's own bias for a token prevails.
+static void add_suppressed_tokens(const Service *service, Request *request) {
+    const GenerationConfig *defaults = &service->defaults;
+    if (!defaults->suppressed_count) return;
+    int vocabulary = service->limits.vocabulary;
+    TokenBias *list =
+        ARENA_NEW(&request->arena, TokenBias, (size_t)request->bias_count + defaults->suppressed_count);
+    bool *is_biased = NEW(bool, vocabulary);
+    for (int i = 0; i < request->bias_count; i++) {
+        list[i] = request->biases[i];
+        is_biased[list[i].token] = true;
+    }
+    for (int i = 0; i < defaults->suppressed_count; i++) {
+        int32_t token = defaults->suppressed[i];
+        if (token < vocabulary && !is_biased[token])
+            list[request->bias_count++] = (TokenBias){token, SUPPRESSING_BIAS};
+    }
+    request->biases = list;
+    free(is_biased);
+}
+
 static void read_allowed_tokens(const Fields *body, int vocabulary, Request *request) {
     const Json *list = field_of_type(body, "allowed_token_ids", JSON_ARRAY);
     if (!list) return;
@@ -43,6 +65,7 @@ static void read_allowed_tokens(const Fields *body, int vocabulary, Request *req
 
 void token_rules_read(const Service *service, const Fields *body, Request *request) {
     read_biases(body, service->limits.vocabulary, request);
+    add_suppressed_tokens(service, request);
     read_allowed_tokens(body, service->limits.vocabulary, request);
     request->min_tokens = field_int(body, "min_tokens", 0, INT_MAX, 0);
     for (int i = 0; i < request->prompt_count; i++) {

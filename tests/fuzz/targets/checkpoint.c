@@ -53,7 +53,9 @@ static void run(Arena *arena, Str input) {
     write_files(arena, input);
     Error error;
     GenerationConfig defaults;
-    if (!generation_config_load(arena, fuzz_folder(), NULL, &defaults, &error)) fuzz_check_error(&error);
+    if (!generation_config_load(arena, fuzz_folder(), &defaults, &error)) fuzz_check_error(&error);
+    if (!generation_config_load_end_tokens(arena, fuzz_folder(), NULL, &defaults, &error))
+        fuzz_check_error(&error);
     for (int rank_count = 1; rank_count <= 2; rank_count++) {
         Model *model =
             model_open(fuzz_folder(), NULL, (Place){rank_count - 1, rank_count, .stage_count = 1}, &error);
