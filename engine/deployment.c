@@ -87,8 +87,7 @@ void deployment_close(Deployment *deployment, const char *cause) {
 
 bool deployment_follow(const EngineOptions *options, const NodeOptions *nodes, Error *error) {
     NodeFacts *own = NEW(NodeFacts, 1);
-    bool ok = describe_node(options, nodes, own, error) &&
-              follow_first_node(nodes, own, options->model_folder, error);
+    bool ok = describe_node(options, nodes, own, error) && follow_first_node(nodes, own, options, error);
     free(own);
     return ok;
 }

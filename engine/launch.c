@@ -302,7 +302,8 @@ Supervisor *launch_engine(Launch *launch, EngineLimits *limits, Error *error) {
     double started = clock_seconds();
     bool ok = (launch->deployment ||
                facts_set_ranks(launch->facts, ranks_of_engine(options->layout), options->devices, error)) &&
-              read_trial_timeout(launch, error) && size_messages(&launch->assignment, error);
+              read_trial_timeout(launch, error) && size_messages(&launch->assignment, error) &&
+              fingerprint_take(options->model_folder, !options->dummy_weights, &options->fingerprint, error);
     Supervisor *supervisor = finish_start(launch, ok ? start(launch, error) : NULL, error);
     if (!supervisor) return NULL;
     *limits = options->promised = launch->report.limits;

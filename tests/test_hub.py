@@ -114,6 +114,13 @@ def test_only_the_needed_files_come(hub, user):
     assert "100%" in user.log and "\r" not in user.log and "\033" not in user.log
 
 
+def test_the_files_of_a_quantisation_or_an_adapter_come_with_the_config(hub, user):
+    names = ["config", "hf_quant_config", "quant_config", "quantize_config", "adapter_config"]
+    files = {f"{name}.json": name.encode() for name in names}
+    hub.publish(files | UNWANTED)
+    assert contents(user.download(files=CONFIG)) == files
+
+
 def test_a_tokenizer_needs_no_config(hub, user):
     hub.publish({"tokenizer.json": b"{}", "chat_template.jinja": b"hi"})
     assert set(contents(user.download(files=TOKENIZER))) == {"tokenizer.json", "chat_template.jinja"}
@@ -368,10 +375,11 @@ def test_the_token_goes_to_the_hub_alone(hub, user, source):
     assert seen == {("hub", "Bearer hf_secret"), ("storage", None)}
 
 
-def test_a_folder_is_returned_as_it_is(hub, user):
+def test_a_folder_needs_no_hub(hub, user):
     (user.home / NAME).mkdir(parents=True)
     (user.home / "weights.gguf").touch()
-    assert user.download() == Path(NAME)
+    assert user.download() == user.download(revision="main") == (user.home / NAME).resolve()
+    assert "is a folder, which has no revision 'v2'" in user.refusal(revision="v2")
     assert "weights.gguf is a file; give the folder" in user.refusal("weights.gguf")
     assert hub.requests == []
 

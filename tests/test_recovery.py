@@ -135,12 +135,48 @@ def test_requests_wait_through_failed_starts_and_health_says_so(tmp_path):
         wanted = answer(server)
         edit_json(folder / "config.json", vocab_size=300)
         os.kill(*server.workers, signal.SIGKILL)
-        wait_until(lambda: "its vocabulary was 259 tokens and is now 300" in server.log)
+        wait_until(lambda: "the model's config has changed" in server.log)
         waiting = pool.submit(answer, server)
         wait_until(lambda: metric(server, "num_requests_waiting") == 1)
         assert "restarting" in error_of(call(server, "GET", "/health"), 503)["message"]
         edit_json(folder / "config.json", vocab_size=259)
         assert waiting.result() == wanted and health(server) == 200
+
+
+def change_config(folder):
+    edit_json(folder / "config.json", rope_theta=500)
+
+
+def change_weights_but_not_their_time(folder):
+    before = (folder / "model.safetensors").stat()
+    make_checkpoint(folder, seed=1)
+    os.utime(folder / "model.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def change_one_weight(folder):
+    with open(folder / "model.safetensors", "r+b") as file:
+        file.seek(-2, os.SEEK_END)
+        file.write(b"\0\0")
+
+
+@pytest.mark.parametrize("change", [change_config, change_weights_but_not_their_time, change_one_weight])
+def test_new_workers_refuse_a_model_that_has_changed(tmp_path, change):
+    with serve_ranks(make_checkpoint(tmp_path), *CPU) as server:
+        change(tmp_path)
+        os.kill(*server.workers, signal.SIGKILL)
+        wait_until(lambda: "since the server started" in server.log or "workers are back" in server.log)
+        assert "workers are back" not in server.log and health(server) == 503
+
+
+def test_new_workers_load_the_same_model_though_its_link_has_moved(tmp_path):
+    link = tmp_path / "current"
+    link.symlink_to(make_checkpoint(tmp_path / "old"))
+    with serve_ranks(link, *CPU) as server:
+        wanted = answer(server)
+        link.unlink()
+        link.symlink_to(make_checkpoint(tmp_path / "new", seed=1))
+        os.kill(*server.workers, signal.SIGKILL)
+        assert answer(server) == wanted
 
 
 def test_workers_restart_though_clients_hold_every_descriptor(model):

@@ -3,6 +3,7 @@
 
 #include "comm/choice.h"
 #include "kernels/device.h"
+#include "models/fingerprint.h"
 
 // A constrained sequence's two, and the snapshot that it starts from.
 enum { LEAST_STATES = 3 };
@@ -68,4 +69,6 @@ typedef struct {
     bool enforce_eager;
     bool prefix_caching;
     EngineLimits promised; // the engine's to set: zero, or the limits of the workers that these replace
+    // The engine's to set: what this node found in model_folder at its start.
+    ModelFingerprint fingerprint;
 } EngineOptions;

@@ -20,6 +20,7 @@ typedef struct {
 
 typedef struct {
     const char *model_folder;
+    ModelFingerprint fingerprint;
     Wire wire;
     ARRAY(Worker) workers;
     ARRAY(Process) dying;
@@ -54,6 +55,7 @@ static void start_worker(Follower *follower, Frame frame) {
     Assignment assignment;
     assignment_decode(frame.body, &arena, &assignment);
     assignment.options.model_folder = follower->model_folder;
+    assignment.options.fingerprint = follower->fingerprint;
     Worker worker = {frame.worker, .process.status = W_EXITCODE(1, 0)};
     Error error;
     if (!process_start(&worker.process, &assignment, &worker.channel, &error)) log_error("%s", error.message);
@@ -119,8 +121,12 @@ static void take_turn(Follower *follower) {
     for (Frame frame; wire_take(&follower->wire, &frame);) obey(follower, frame);
 }
 
-bool follow_first_node(const NodeOptions *options, NodeFacts *own, const char *model_folder, Error *error) {
-    Follower follower = {.model_folder = model_folder};
+bool follow_first_node(const NodeOptions *options, NodeFacts *own, const EngineOptions *engine,
+                       Error *error) {
+    Follower follower = {.model_folder = engine->model_folder};
+    if (engine->model_folder &&
+        !fingerprint_take(engine->model_folder, !engine->dummy_weights, &follower.fingerprint, error))
+        return false;
     if (!rendezvous_join(options, own, &follower.wire, error)) return false;
     log_info("%s has reached node 0, which serves once all have come", own->name);
     signal(SIGINT, count_signal);

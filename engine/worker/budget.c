@@ -151,10 +151,7 @@ static bool check_length(const Budget *budget, const EngineOptions *options, Err
 }
 
 // Half the margin may go, or a device that was filled to the brim could never be filled again.
-static bool check_promise(const Budget *budget, const EngineLimits *promised, int vocabulary, Error *error) {
-    if (vocabulary != promised->vocabulary)
-        return error_set(error, "the model's files have changed: its vocabulary was %d tokens and is now %d",
-                         promised->vocabulary, vocabulary);
+static bool check_promise(const Budget *budget, const EngineLimits *promised, Error *error) {
     double needed = fixed_bytes(budget, promised) + promised->block_count * block_bytes(budget, promised);
     if (budget->is_gpu) needed -= GPU_MARGIN / 2;
     return needed <= (double)budget->available ||
@@ -167,8 +164,7 @@ static bool check_promise(const Budget *budget, const EngineLimits *promised, in
 
 bool budget_choose_cache(const Budget *budget, const EngineOptions *options, EngineLimits *limits,
                          Error *error) {
-    if (options->promised.block_count)
-        return check_promise(budget, &options->promised, limits->vocabulary, error);
+    if (options->promised.block_count) return check_promise(budget, &options->promised, error);
     if (budget->state_bytes) choose_state_count(budget, options, limits);
     if (!check_length(budget, options, error) || !choose_block_count(budget, options, limits, error))
         return false;

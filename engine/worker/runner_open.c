@@ -261,9 +261,11 @@ static bool start(Runner *runner, const EngineOptions *options, Checkpoint *chec
                   Error *error) {
     Weights *weights = &runner->model->weights;
     Preload preload = {0};
+    const char *folder = options->model_folder;
+    if (checkpoint && !checkpoint_open(checkpoint, folder, error)) return false;
+    if (!fingerprint_check(&options->fingerprint, folder, checkpoint, error)) return false;
     if (checkpoint) {
-        if (!checkpoint_open(checkpoint, options->model_folder, error) ||
-            !model_untie_lm_head(runner->model, checkpoint, error) ||
+        if (!model_untie_lm_head(runner->model, checkpoint, error) ||
             !weights_find(weights, checkpoint, error))
             return false;
         preload_start(&preload, weights);
@@ -272,8 +274,10 @@ static bool start(Runner *runner, const EngineOptions *options, Checkpoint *chec
     if (fits) prepare_steps(runner, options, limits);
     preload_stop(&preload);
     if (!fits) return false;
-    return checkpoint ? weights_load(weights, runner->device, error)
-                      : weights_randomize(weights, runner->device, options->seed, error);
+    if (!checkpoint) return weights_randomize(weights, runner->device, options->seed, error);
+    // The second check finds a file that was overwritten while it was read.
+    return weights_load(weights, runner->device, error) &&
+           fingerprint_check(&options->fingerprint, folder, checkpoint, error);
 }
 
 Runner *runner_open(Device *device, const Peers *peers, const EngineOptions *options, EngineLimits *limits,

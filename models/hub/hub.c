@@ -1,6 +1,9 @@
 // Which files a model needs, and whether the hub or the cache supplies them.
 #include "models/hub/hub.h"
 
+#include <errno.h>
+#include <limits.h>
+
 #include "base/file.h"
 #include "base/json.h"
 #include "base/log.h"
@@ -19,6 +22,10 @@ static const struct {
 } SMALL_FILES[] = {
     {"config.json", HUB_CONFIG, true},
     {"generation_config.json", HUB_CONFIG, false},
+    {"hf_quant_config.json", HUB_CONFIG, false},
+    {"quant_config.json", HUB_CONFIG, false},
+    {"quantize_config.json", HUB_CONFIG, false},
+    {"adapter_config.json", HUB_CONFIG, false},
     {"tokenizer.json", HUB_TOKENIZER, true},
     {"tokenizer_config.json", HUB_TOKENIZER, false},
     {"special_tokens_map.json", HUB_TOKENIZER, false},
@@ -179,9 +186,24 @@ static const char *resolve_from_hub(const HubRepo *repo, Arena *arena, unsigned 
     return folder;
 }
 
+// Links are resolved once, so that a worker that starts later finds the same folder. A folder has no
+// revisions, unless it is the cache's snapshot of the one that is asked for.
+static const char *resolve_folder(Arena *arena, const char *model, const char *revision, Error *error) {
+    char *folder = ARENA_NEW(arena, char, PATH_MAX);
+    if (!realpath(model, folder)) {
+        error_set(error, "cannot read %s: %s", model, strerror(errno));
+        return NULL;
+    }
+    if (!revision || strcmp(revision, "main") == 0 || strcmp(revision, strrchr(folder, '/') + 1) == 0)
+        return folder;
+    error_set(error, "%s is a folder, which has no revision '%s'; give a hub name, or leave the revision out",
+              model, revision);
+    return NULL;
+}
+
 const char *hub_resolve(Arena *arena, const char *model, const char *revision, unsigned files,
                         const char *template, Error *error) {
-    if (file_is_folder(model)) return str_copy(arena, str_from(model)).data;
+    if (file_is_folder(model)) return resolve_folder(arena, model, revision, error);
     if (file_exists(model)) {
         error_set(error, "%s is a file; give the folder that holds config.json", model);
         return NULL;

@@ -5,13 +5,14 @@
 #include "base/memory.h"
 
 typedef enum {
-    HUB_CONFIG = 1,    // config.json, generation_config.json
+    HUB_CONFIG = 1,    // config.json, generation_config.json, and those of a quantisation or an adapter
     HUB_TOKENIZER = 2, // tokenizer.json, tokenizer_config.json, special_tokens_map.json, chat templates
     HUB_WEIGHTS = 4,   // the safetensors files
 } HubFiles;
 
-// A folder is returned as it is. A hub name is downloaded as far as `files` (a sum of HubFiles) needs, and
-// its snapshot's folder returned. `revision` may be NULL. So may `template`, the value of --chat-template:
-// if it is a name, the template of that name comes too. The path lives in the arena; NULL on error.
+// A folder is returned with its links resolved. A hub name is downloaded as far as `files` (a sum of
+// HubFiles) needs, and its snapshot's folder returned. `revision` may be NULL. So may `template`, the value
+// of --chat-template: if it is a name, the template of that name comes too. The path lives in the arena;
+// NULL on error.
 const char *hub_resolve(Arena *arena, const char *model, const char *revision, unsigned files,
                         const char *template, Error *error);

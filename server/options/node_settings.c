@@ -2,31 +2,23 @@
 #include <inttypes.h>
 
 #include "base/environment.h"
-#include "base/settings.h"
-#include "models/safetensors/safetensors.h"
+#include "models/fingerprint.h"
 #include "server/flags/values.h"
 #include "server/flags/words.h"
 #include "server/options/nodes.h"
 #include "server/options/version.h"
 
-static bool write_model(Arena *arena, Buffer *settings, const EngineOptions *engine, Error *error) {
-    const Json *config =
-        settings_read_file(arena, str_format(arena, "%s/config.json", engine->model_folder), error);
-    if (!config) return false;
-    buffer_printf(settings, "the model's config.json\tdigest %016" PRIx64 "\n",
-                  digest_bytes(0, json_text(arena, config)));
+static bool write_model(Buffer *settings, const EngineOptions *engine, Error *error) {
+    ModelFingerprint model;
+    if (!fingerprint_take(engine->model_folder, !engine->dummy_weights, &model, error)) return false;
+    buffer_printf(settings, "the model's config.json\tdigest %016" PRIx64 "\n", model.config);
     buffer_printf(settings, "--hf-overrides\t%s\n", engine->hf_overrides ? engine->hf_overrides : "none");
     buffer_printf(settings, "--load-format\t%s\n", engine->dummy_weights ? "dummy" : "safetensors");
     buffer_printf(settings, "--quantization\t%s\n", engine->fp8_weights ? "fp8" : "none");
     buffer_printf(settings, "--kv-cache-dtype\t%s\n", engine->fp8_cache ? "fp8" : "auto");
-    if (engine->dummy_weights) return true;
-    Checkpoint checkpoint;
-    uint64_t digest = 0;
-    bool ok = checkpoint_open(&checkpoint, engine->model_folder, error) &&
-              checkpoint_digest(&checkpoint, &digest, error);
-    checkpoint_close(&checkpoint);
-    buffer_printf(settings, "the model's weights\tdigest %016" PRIx64 "\n", digest);
-    return ok;
+    if (!engine->dummy_weights)
+        buffer_printf(settings, "the model's weights\tdigest %016" PRIx64 "\n", model.weights);
+    return true;
 }
 
 bool nodes_prepare(Arena *arena, NodeOptions *nodes, const EngineOptions *engine, const Command *command,
@@ -41,7 +33,7 @@ bool nodes_prepare(Arena *arena, NodeOptions *nodes, const EngineOptions *engine
     Buffer settings = {0};
     buffer_printf(&settings, "the build\t" BUILD_FORMAT "\n", SOURCE_DIGEST);
     buffer_printf(&settings, "the command\t%s\n--nnodes\t%d\n", command->name, nodes->count);
-    bool ok = !engine->model_folder || write_model(arena, &settings, engine, error);
+    bool ok = !engine->model_folder || write_model(&settings, engine, error);
     for (const Flag *flag = command->flags; flag < command->flags + command->flag_count; flag++) {
         size_t offset = flag->offset - engine_offset;
         bool is_devices = offset == offsetof(EngineOptions, devices); // which are each node's own
