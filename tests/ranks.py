@@ -83,9 +83,9 @@ def serve_ranks(model, *flags, program=LOCKSTEP, status=0, **env):
         leaving_no_process(env) as marked,
         serve(model, *flags, env=marked, program=program, status=status) as server,
     ):
-        server.record_event = marked["TEST_MARK"]
+        server.mark = marked["TEST_MARK"]
         server.seconds = time.monotonic() - start
-        server.workers = [pid for pid in processes_marked(server.record_event) if pid != server.process.pid]
+        server.workers = [pid for pid in processes_marked(server.mark) if pid != server.process.pid]
         yield server
 
 
