@@ -129,18 +129,20 @@ __launch_bounds__(THREADS) void all_reduce_kernel(const __grid_constant__ Custom
             if (!TWO_SHOT) channel.send_to_all(chunk, own(chunk));
             if (reducer_of(chunk) != channel.rank) channel.send(reducer_of(chunk), chunk, own(chunk));
         }
+        auto reduced = [&](int chunk) {
+            const int reducer = reducer_of(chunk);
+            const bool is_ours = reducer == channel.rank;
+            // The reducer sums what all have sent, and the others take its sum.
+            const int first_sender = is_ours ? 0 : reducer,
+                      end_sender = is_ours ? channel.ranks : reducer + 1;
+            Eight sum = {};
+            channel.receive(first_sender, end_sender, chunk, own(chunk),
+                            [&](int, uint4 value) { sum.add(value); });
+            if (TWO_SHOT && is_ours) channel.send_to_all(chunk, sendable(sum.packed()));
+            return sum.packed();
+        };
         add_rmsnorm_row<ZERO_CENTRED>(residual.normed + start, residual.values + start, residual.hidden_size,
-                                      norm, true, [&](int chunk) {
-                                          const int reducer = reducer_of(chunk);
-                                          const bool is_ours = reducer == channel.rank;
-                                          Eight sum = {};
-                                          channel.receive(
-                                              is_ours ? 0 : reducer, is_ours ? channel.ranks : reducer + 1,
-                                              chunk, own(chunk), [&](int, uint4 value) { sum.add(value); });
-                                          if (TWO_SHOT && is_ours)
-                                              channel.send_to_all(chunk, sendable(sum.packed()));
-                                          return sum.packed();
-                                      });
+                                      norm, true, reduced);
         channel.end_round(row + gridDim.x >= residual.rows);
     }
 }
@@ -191,9 +193,9 @@ static void custom_all_reduce(Transport *base, Residual *residual, Bf16 *partial
     };
     int ranks = transport.buffers.rank_count;
     if (transport.two_shot) return run(constant<8>, constant<true>);
-    ranks <= 2   ? run(constant<2>, constant<false>)
-    : ranks <= 4 ? run(constant<4>, constant<false>)
-                 : run(constant<8>, constant<false>);
+    if (ranks <= 2) return run(constant<2>, constant<false>);
+    if (ranks <= 4) return run(constant<4>, constant<false>);
+    run(constant<8>, constant<false>);
 }
 
 static void custom_all_gather(Transport *base, const AllGather *gather) {

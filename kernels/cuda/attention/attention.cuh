@@ -95,7 +95,9 @@ constexpr float NO_SCORE = -1e30F;
 constexpr float RESCALE_THRESHOLD = 8;
 
 // One warp's online softmax over TILES x 16 query rows, a tile of keys at a time, in the layout of mma's
-// accumulators. A lane has two rows of each 16: row(tile, 0) and row(tile, 1). Maxima are exponents of 2.
+// accumulators: [m][n][element] is an element of the fragment at row 16m and column 8n. A lane has two rows
+// of each 16, row(m, 0) and row(m, 1), and its elements of row(m, half) are 2 * half and the next. Maxima are
+// exponents of 2.
 template <int D, int TILES>
 struct OnlineSoftmax {
     float outputs[TILES][D / 8][4] = {}; // not yet divided by the row's sum
@@ -109,11 +111,11 @@ struct OnlineSoftmax {
     }
 
     static __device__ int row(int tile, int half) {
-        return 16 * tile + 8 * half + lane_id() / 4;
+        return 16 * tile + fragment_row(2 * half);
     }
     // Of outputs[.][n][2 * half] and the next.
     static __device__ int column(int n) {
-        return 8 * n + lane_id() % 4 * 2;
+        return 8 * n + fragment_column(0);
     }
     __device__ float row_sum(int tile, int half) const {
         return reduce_lanes<4>(row_sums[tile][half], Sum());
@@ -122,40 +124,46 @@ struct OnlineSoftmax {
     // seen(row) gives the first and the last of the tile's keys that a row attends to.
     template <int N, typename Seen>
     static __device__ void mask(float (&scores)[TILES][N][4], Seen seen) {
-#pragma unroll
-        for (int r = 0; r < 2 * TILES; r++) {
-            const int2 keys = seen(row(r / 2, r % 2));
+        for_each_row([&](int m, int half) {
+            const int2 keys = seen(row(m, half));
+            // Counted from this lane's first column, so that they are compared with constants.
             const int first = keys.x - column(0), last = keys.y - column(0);
 #pragma unroll
-            for (int i = 0; i < 2 * N; i++) {
-                int key = i / 2 * 8 + i % 2;
-                if (key < first || key > last) scores[r / 2][i / 2][r % 2 * 2 + i % 2] = -INFINITY;
+            for (int n = 0; n < N; n++) {
+#pragma unroll
+                for (int i = 0; i < 2; i++) {
+                    const int key = 8 * n + i;
+                    if (key < first || key > last) scores[m][n][2 * half + i] = -INFINITY;
+                }
             }
-        }
+        });
     }
 
     // Replaces scores by exp(score - the row's new maximum). Call `rescale` before their values are added.
     template <int N>
     __device__ void exponentiate(float (&scores)[TILES][N][4], float scale) {
         scale *= (float)M_LOG2E;
-#pragma unroll
-        for (int r = 0; r < 2 * TILES; r++) {
-            const int m = r / 2, half = r % 2;
+        for_each_row([&](int m, int half) {
             float tile_max = -INFINITY;
 #pragma unroll
-            for (int i = 0; i < 2 * N; i++) tile_max = fmaxf(tile_max, scores[m][i / 2][2 * half + i % 2]);
+            for (int n = 0; n < N; n++)
+                tile_max = fmaxf(fmaxf(tile_max, scores[m][n][2 * half]), scores[m][n][2 * half + 1]);
             tile_max = scale * reduce_lanes<4>(tile_max, Largest());
-            const float row_max =
-                tile_max > row_maxes[m][half] + RESCALE_THRESHOLD ? tile_max : row_maxes[m][half];
-            corrections[m][half] = exp2_approx(row_maxes[m][half] - row_max);
-            row_maxes[m][half] = row_max;
+            const float old_max = row_maxes[m][half];
+            const float new_max = tile_max > old_max + RESCALE_THRESHOLD ? tile_max : old_max;
+            corrections[m][half] = exp2_approx(old_max - new_max);
+            row_maxes[m][half] = new_max;
             row_sums[m][half] *= corrections[m][half];
 #pragma unroll
-            for (int i = 0; i < 2 * N; i++) {
-                float &score = scores[m][i / 2][2 * half + i % 2];
-                row_sums[m][half] += score = exp2_approx(score * scale - row_max);
+            for (int n = 0; n < N; n++) {
+#pragma unroll
+                for (int i = 0; i < 2; i++) {
+                    float &score = scores[m][n][2 * half + i];
+                    score = exp2_approx(score * scale - new_max);
+                    row_sums[m][half] += score;
+                }
             }
-        }
+        });
     }
 
     __device__ void rescale() {
@@ -164,34 +172,37 @@ struct OnlineSoftmax {
         for (int m = 0; m < TILES; m++) has_changed |= corrections[m][0] != 1 || corrections[m][1] != 1;
         if (!__any_sync(ALL_LANES, has_changed)) return;
 #pragma unroll
-        for (int i = 0; i < TILES * D / 2; i++)
-            outputs[i / (D / 2)][i / 4 % (D / 8)][i % 4] *= corrections[i / (D / 2)][i % 4 / 2];
+        for (int m = 0; m < TILES; m++) {
+#pragma unroll
+            for (int n = 0; n < D / 8; n++) {
+#pragma unroll
+                for (int element = 0; element < 4; element++)
+                    outputs[m][n][element] *= corrections[m][element / 2];
+            }
+        }
     }
 
     // gates(row) is where a row's gates lie, or null.
     template <typename Gates>
     __device__ void gate(int head_size, Gates gates) {
-#pragma unroll
-        for (int r = 0; r < 2 * TILES; r++) {
-            const Bf16 *from = gates(row(r / 2, r % 2));
+        for_each_row([&](int m, int half) {
+            const Bf16 *from = gates(row(m, half));
             uint32_t pairs[D / 8]; // all asked for before any is used
 #pragma unroll
             for (int n = 0; n < D / 8; n++)
                 pairs[n] = from && 8 * n < head_size ? *(const uint32_t *)(from + column(n)) : 0;
 #pragma unroll
             for (int n = 0; n < D / 8; n++) {
-                outputs[r / 2][n][r % 2 * 2] *= sigmoid(unpack(pairs[n]).x);
-                outputs[r / 2][n][r % 2 * 2 + 1] *= sigmoid(unpack(pairs[n]).y);
+                outputs[m][n][2 * half] *= sigmoid(unpack(pairs[n]).x);
+                outputs[m][n][2 * half + 1] *= sigmoid(unpack(pairs[n]).y);
             }
-        }
+        });
     }
 
     // head(row) is where a row goes, or null. A row that has seen no key gives zeros.
     template <typename Destination>
     __device__ void write(int head_size, Destination head) const {
-#pragma unroll
-        for (int r = 0; r < 2 * TILES; r++) {
-            const int m = r / 2, half = r % 2;
+        for_each_row([&](int m, int half) {
             const float sum = row_sum(m, half), scale = sum == 0 ? 0 : __fdividef(1, sum);
             Bf16 *to = head(row(m, half));
 #pragma unroll
@@ -199,6 +210,17 @@ struct OnlineSoftmax {
                 uint32_t pair = pack(outputs[m][n][2 * half] * scale, outputs[m][n][2 * half + 1] * scale);
                 if (to && 8 * n < head_size) *(uint32_t *)(to + column(n)) = pair;
             }
+        });
+    }
+
+  private:
+    // Calls visit(m, half) for each of this lane's rows.
+    template <typename Visit>
+    static __device__ void for_each_row(Visit visit) {
+#pragma unroll
+        for (int m = 0; m < TILES; m++) {
+#pragma unroll
+            for (int half = 0; half < 2; half++) visit(m, half);
         }
     }
 };

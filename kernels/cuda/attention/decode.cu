@@ -117,16 +117,19 @@ struct Segments {
         int item = (unit - span_unit) / units, first_unit = span_unit + item * units;
         int stop = min(first_unit + units, end_unit), start = window_start(job.attention, current.length - 1);
         int kv_head = item / items_per_kv_head, first_row = item % items_per_kv_head * item_rows;
-        const Segment segment = {span,
-                                 current.length,
-                                 current.first_block,
-                                 kv_head,
-                                 kv_head * job.group + first_row,
-                                 min(job.group - first_row, item_rows),
-                                 start + (unit - first_unit) * Block::UNIT_KEYS,
-                                 min(start + (stop - first_unit) * Block::UNIT_KEYS, current.length),
-                                 unit == first_unit,
-                                 CEIL_DIV(max(first_unit + units_of_keys(job, current) - stop, 0), share)};
+        const int units_left = max(first_unit + units_of_keys(job, current) - stop, 0); // for later blocks
+        const Segment segment = {
+            .token = span,
+            .length = current.length,
+            .first_block = current.first_block,
+            .kv_head = kv_head,
+            .first_head = kv_head * job.group + first_row,
+            .rows = min(job.group - first_row, item_rows),
+            .begin = start + (unit - first_unit) * Block::UNIT_KEYS,
+            .end = min(start + (stop - first_unit) * Block::UNIT_KEYS, current.length),
+            .starts_item = unit == first_unit,
+            .later_blocks = CEIL_DIV(units_left, share),
+        };
         unit = stop;
         return segment;
     }
@@ -368,10 +371,9 @@ static void launch_decode(CudaDevice *device, const DecodeJob &job) {
     // few, that room is better spent on the next kernel's weights.
     const int items = job.batch.decode_count * job.attention.kv_heads * CEIL_DIV(job.group, ITEM_ROWS),
               load = device->is_hopper ? items / device->multiprocessors : 0;
-    const int sharing = load < 1   ? 1
-                        : load < 9 ? 2
-                                   : Deep::MOST_BLOCKS,
-              blocks = sharing * device->multiprocessors;
+    int sharing = 1; // blocks on a multiprocessor
+    if (load >= 1) sharing = load < 9 ? 2 : Deep::MOST_BLOCKS;
+    const int blocks = sharing * device->multiprocessors;
     if (device->is_hopper && sharing * (sizeof(Deep) + RESERVED) <= HOPPER_BYTES)
         return launch<split_kv_decode<Deep>>(device, {blocks, THREADS, sizeof(Deep)}, job);
     launch<split_kv_decode<Shallow>>(device, {blocks, THREADS, sizeof(Shallow)}, job);

@@ -58,7 +58,7 @@ struct Bf16Tile : KeysAndValues<D, KEYS> {
 
     // A lane's four of the 16 dimensions in outputs n and n + 1: two neighbours at each of these places.
     static __device__ int2 places() {
-        return {lane_id() % 4 * 2, lane_id() % 4 * 2 + 8};
+        return {fragment_column(0), fragment_column(0) + 8};
     }
     static __device__ float4 four_outputs(const float *first, const float *second) {
         return {first[0], first[1], second[0], second[1]};
@@ -129,7 +129,7 @@ struct Fp8Tile : Fp8Positions<D, KEYS> {
     }
 
     static __device__ int2 places() {
-        return {lane_id() % 4 * 4, lane_id() % 4 * 4 + 2};
+        return {2 * fragment_column(0), 2 * fragment_column(1)};
     }
     static __device__ float4 four_outputs(const float *even, const float *odd) {
         return {even[0] * HALF_SHRINK, odd[0] * HALF_SHRINK, even[1] * HALF_SHRINK, odd[1] * HALF_SHRINK};
@@ -141,7 +141,8 @@ struct Fp8Tile : Fp8Positions<D, KEYS> {
         for (int n = 0; n < KEYS / 8; n++) {
             const float2 two = ((const float2 *)scales)[4 * n + lane_id() % 4];
 #pragma unroll
-            for (int i = 0; i < 4; i++) scores[n][i] = scores[n][i] * factor * (i % 2 ? two.y : two.x);
+            for (int element = 0; element < 4; element++)
+                scores[n][element] = scores[n][element] * factor * (element % 2 ? two.y : two.x);
         }
     }
 };

@@ -67,12 +67,14 @@ struct TileScheduler {
         if (found == batch.span_count) return {};
         const Span span = batch.spans[found];
         const int first_row = (before + per_head(span) - 1 - wanted) * size;
-        QueryTile q_tile = {min(span.token_count * group - first_row, size),
-                            number % attention.kv_heads,
-                            are_staged ? staged.first_row(batch, found) : span.first_block,
-                            span.first_token,
-                            first_row,
-                            span.length - span.token_count};
+        QueryTile q_tile = {
+            .rows = min(span.token_count * group - first_row, size),
+            .kv_head = number % attention.kv_heads,
+            .first_block = are_staged ? staged.first_row(batch, found) : span.first_block,
+            .first_token = span.first_token,
+            .first_row = first_row,
+            .span_position = span.length - span.token_count,
+        };
         const int first = position_of(q_tile, 0), last = position_of(q_tile, size);
         q_tile.begin = window_start(attention, first);
         q_tile.end = last + 1;

@@ -66,10 +66,12 @@ static __global__ __launch_bounds__(2 * THREADS) void rotate_and_store(Bf16 *qkv
     if (ends_span && !IS_FP8) zero_rest_of_box(attention, batch, slot);
 }
 
+constexpr int DEQUANTIZING_THREADS = STAGED_BOX * WARP;
+
 // A warp a position of the staged spans. Bound by memory.
 template <int D>
 static __global__
-__launch_bounds__(STAGED_BOX *WARP) void dequantize_cache(const __grid_constant__ PrefillJob job) {
+__launch_bounds__(DEQUANTIZING_THREADS) void dequantize_cache(const __grid_constant__ PrefillJob job) {
     constexpr int CHUNKS = D / CHUNK;
     const Attention &attention = job.attention;
     const Fp8Cache cache = fp8_cache_of(attention, job.batch);
@@ -298,7 +300,7 @@ static void launch_prefill(CudaDevice *device, PrefillJob job) {
     if (suits_hopper) job.staging = Staging::from(device, device->scratch.work, job.rope_column(), 1);
     launch_sm80<Fp8Source<D>>(device, job);
     if (!job.staging.room) return;
-    launch<dequantize_cache<D>>(device, {4 * device->multiprocessors, STAGED_BOX * WARP}, job);
+    launch<dequantize_cache<D>>(device, {4 * device->multiprocessors, DEQUANTIZING_THREADS}, job);
     attend_on_hopper(device, job);
 }
 

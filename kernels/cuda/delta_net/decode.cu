@@ -5,7 +5,7 @@
 // columns of them. Their loads start before the PDL wait.
 #include "kernels/cuda/delta_net/delta_net.cuh"
 
-constexpr int WARP_ROWS = 16, WARPS = DELTA_SIZE / WARP_ROWS;
+constexpr int WARP_ROWS = 16, WARPS = DELTA_SIZE / WARP_ROWS, THREADS = WARPS * WARP;
 // The first warps convolve a part each.
 constexpr int GATE_WARP = PARTS, OUTPUT_WARP = PARTS + 1;
 
@@ -73,8 +73,7 @@ static __device__ void prepare_token(TokenBlock &block, const DeltaJob &job, int
 
 // Query and key both multiply the old state, in one pass. What the update adds to the output is computed
 // apart.
-static __global__ __launch_bounds__(WARPS *WARP,
-                                    2) void recurrent_step(const __grid_constant__ DeltaJob job) {
+static __global__ __launch_bounds__(THREADS, 2) void recurrent_step(const __grid_constant__ DeltaJob job) {
     __shared__ TokenBlock block;
     const int token = blockIdx.x / job.heads(), lane = lane_id();
     const ValueHead head = job.head(blockIdx.x % job.heads());
@@ -119,8 +118,8 @@ static __global__ __launch_bounds__(WARPS *WARP,
 // some, the blocks of the next ones would pair up on the others. So its spare blocks hold those.
 static Grid grid_for(const CudaDevice *device, int blocks) {
     if (!device->is_hopper || device->shared_percent != ALL_SHARED || blocks > device->multiprocessors)
-        return {blocks, WARPS * WARP};
-    return {device->multiprocessors, WARPS * WARP, PLACE_BYTES - sizeof(TokenBlock)};
+        return {blocks, THREADS};
+    return {device->multiprocessors, THREADS, PLACE_BYTES - sizeof(TokenBlock)};
 }
 
 void cuda_delta_net(Device *base, Bf16 *out, const Bf16 *qkvz, const Bf16 *ba, void *states,

@@ -137,10 +137,11 @@ struct Convolution {
         if (!is_active) return;
         const Bf16 *own = job.net.convolution + first_of(false) * job.net.conv_width - missing;
 #pragma unroll
-        for (int i = 0; i < 4 * DELTA_CONV_WIDTH; i++) {
-            const int channel = i / DELTA_CONV_WIDTH, tap = i % DELTA_CONV_WIDTH;
-            weights[tap].values[channel] =
-                to_float(tap < missing ? 0 : own[channel * job.net.conv_width + tap]);
+        for (int channel = 0; channel < 4; channel++) {
+#pragma unroll
+            for (int tap = 0; tap < DELTA_CONV_WIDTH; tap++)
+                weights[tap].values[channel] =
+                    to_float(tap < missing ? 0 : own[channel * job.net.conv_width + tap]);
         }
 #pragma unroll
         for (int tap = 0; tap < DELTA_CONV_WIDTH - 1; tap++)

@@ -37,15 +37,14 @@ struct WorkRows {
     }
 };
 
-constexpr int PREPARING_WARPS = 4;
+constexpr int PREPARING_WARPS = 4, PREPARING_THREADS = PREPARING_WARPS * WARP;
 
 struct PreparingBlock {
     HeadRows heads[2];             // by QUERY and KEY
     float dots[2][TOKENS][TOKENS]; // of those with the keys
 };
 
-// A span is split at its snapshot, so that a token chunk ends there. The second part may be
-// empty.
+// A span is split at its snapshot, so that a token chunk ends there. The second part may be empty.
 struct SplitSpan {
     int first, middle, end; // rows of the batch
 
@@ -119,9 +118,12 @@ static __device__ void dot_with_keys(PreparingBlock &block) {
         mma_nt<FP16>(accumulator, ldmatrix(block.heads[part].at(first + lane % 16, chunk + lane / 16)),
                      block.heads[KEY], chunk);
 #pragma unroll
-    for (int i = 0; i < TOKENS / 2; i++)
-        block.dots[part][first + lane / 4 + i % 4 / 2 * 8][i / 4 * 8 + lane % 4 * 2 + i % 2] =
-            accumulator[i / 4][i % 4];
+    for (int n = 0; n < TOKENS / 8; n++) {
+#pragma unroll
+        for (int element = 0; element < 4; element++)
+            block.dots[part][first + fragment_row(element)][8 * n + fragment_column(element)] =
+                accumulator[n][element];
+    }
 }
 
 // One warp makes T and P for a value head, a lane a column, by forward substitution. T is D * what it would
@@ -152,7 +154,7 @@ static __device__ void make_t_and_p(PreparingBlock &block, const DeltaJob &job, 
 }
 
 // A block a token chunk and key head. Bound by memory.
-static __global__ __launch_bounds__(PREPARING_WARPS *WARP,
+static __global__ __launch_bounds__(PREPARING_THREADS,
                                     6) void prepare_chunks(const __grid_constant__ DeltaJob job,
                                                            const DeltaWork work) {
     __shared__ PreparingBlock block;
@@ -180,9 +182,10 @@ static __global__ __launch_bounds__(PREPARING_WARPS *WARP,
         make_t_and_p(block, job, work, token_chunk, {key_head, member});
 }
 
-constexpr int MMA_WARPS = 4,
-              COLUMNS = 16 * MMA_WARPS; // a block's warps that multiply, and their share of a state
-constexpr int PRODUCER_THREADS = 4 * WARP, STAGES = 4;
+// A block's warps that multiply, and their share of a state.
+constexpr int MMA_WARPS = 4, COLUMNS = 16 * MMA_WARPS;
+constexpr int PRODUCER_THREADS = 4 * WARP, SCANNING_THREADS = MMA_WARPS * WARP + PRODUCER_THREADS;
+constexpr int STAGES = 4;
 
 // Rows past the span's end are zeros.
 struct ChunkStage {
@@ -202,12 +205,18 @@ struct StateColumns {
     template <typename Visit>
     __device__ void for_each(const DeltaNet &net, float *state, Visit visit) {
         if (!state) return;
-        state += lane_id() % 4 * 2 * net.value_size + first + lane_id() / 4;
+        state += fragment_column(0) * net.value_size + first + fragment_row(0);
 #pragma unroll
-        for (int i = 0; i < 4 * CHUNKS; i++) {
-            const int key = i / 4 * 8 + i % 2, value = i % 4 / 2 * 8;
-            if (i / 4 * 8 < net.key_size && first + value < net.value_size)
-                visit(accumulator[i / 4][i % 4], state[key * net.value_size + value]);
+        for (int n = 0; n < CHUNKS; n++) {
+#pragma unroll
+            for (int half = 0; half < 2; half++) {
+#pragma unroll
+                for (int i = 0; i < 2; i++) {
+                    const int key = 8 * n + i, value = 8 * half; // from this lane's first
+                    if (8 * n < net.key_size && first + value < net.value_size)
+                        visit(accumulator[n][2 * half + i], state[key * net.value_size + value]);
+                }
+            }
         }
     }
 
@@ -223,8 +232,10 @@ struct StateColumns {
         }
     }
 
-    // Here S, V and U are transposed. outputs[2i + j] has the tokens from 16i and the columns from 8j.
+    // One token chunk. Here S, V and U are transposed, so the columns of their fragments are keys or tokens.
+    // But outputs[2i + j] has the tokens from 16i as its rows, and the state's columns from 8j.
     __device__ void take(TokenFragments &outputs, ChunkStage &stage, int count) {
+        // errors = K S, and outputs = Q S
         TokenFragments errors = {}, updates = {};
 #pragma unroll
         for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
@@ -232,28 +243,45 @@ struct StateColumns {
             mma_nt<FP16>(errors, state, stage.heads[KEY], chunk);
             add_outputs(outputs, stage.heads[QUERY], chunk, state);
         }
+
+        // S decays to the end of the token chunk.
         const float decay = stage.decays[count - 1].x;
 #pragma unroll
-        for (int i = 0; i < 4 * CHUNKS; i++) accumulator[i / 4][i % 4] *= decay;
-        auto decays_of = [&](int n, int i) { return stage.decays[8 * n + lane_id() % 4 * 2 + i % 2]; };
+        for (int n = 0; n < CHUNKS; n++) {
+#pragma unroll
+            for (int element = 0; element < 4; element++) accumulator[n][element] *= decay;
+        }
+
+        // errors = V - d errors, outputs = d outputs, and U = T errors; 16 tokens at a time
 #pragma unroll
         for (int n = 0; n < TOKENS / 8; n += 2) {
             const uint4 v = ldmatrix_trans(stage.values.b_fragment_address(n, 2 * warp_id()));
-            const uint32_t pairs[] = {v.x, v.y, v.z, v.w};
+            const uint32_t value_pairs[2][2] = {{v.x, v.y}, {v.z, v.w}};
 #pragma unroll
-            for (int i = 0; i < 8; i++) {
-                float &sum = errors[n + i / 4][i % 4];
-                sum = widen_fp16(pairs[i / 2] >> i % 2 * 16) - decays_of(n + i / 4, i).x * sum;
-                outputs[n + i / 4][i % 4] *= stage.decays[8 * n + i % 4 / 2 * 8 + lane_id() / 4].x;
+            for (int j = 0; j < 2; j++) {
+#pragma unroll
+                for (int element = 0; element < 4; element++) {
+                    const uint32_t pair = value_pairs[j][element / 2];
+                    const float value = widen_fp16(element % 2 ? pair >> 16 : pair);
+                    float &error = errors[n + j][element];
+                    error = value - stage.decays[8 * (n + j) + fragment_column(element)].x * error;
+                    outputs[n + j][element] *= stage.decays[8 * n + fragment_row(element)].x;
+                }
             }
             mma_nt<FP16>(updates, as_a_fragment<FP16>(errors[n], errors[n + 1]), stage.t_and_p, n);
         }
+
+        // outputs += P U, and S += K^T (U, decayed to the end)
 #pragma unroll
         for (int n = 0; n < TOKENS / 8; n += 2) {
             add_outputs(outputs, stage.t_and_p, TOKENS / CHUNK + n,
                         as_a_fragment<FP16>(updates[n], updates[n + 1]), 8 * n);
 #pragma unroll
-            for (int i = 0; i < 8; i++) updates[n + i / 4][i % 4] *= decays_of(n + i / 4, i).y;
+            for (int j = 0; j < 2; j++) {
+#pragma unroll
+                for (int element = 0; element < 4; element++)
+                    updates[n + j][element] *= stage.decays[8 * (n + j) + fragment_column(element)].y;
+            }
             mma_nn<FP16>(accumulator, as_a_fragment<FP16>(updates[n], updates[n + 1]), stage.heads[KEY],
                          8 * n, 0);
         }
@@ -299,10 +327,10 @@ static __device__ void fetch(ChunkStage &stage, const WorkRows &rows, int ahead,
 static __device__ void scan(StateColumns &columns, const DeltaJob &job, const DeltaWork &work, ValueHead head,
                             int first_token, int token_count) {
     auto &stages = shared_as<ChunkStage[STAGES]>();
-    const int warp = uniform(warp_id()), lane = lane_id();
+    const int warp = uniform(warp_id());
     const WorkRows rows(job, work, head, first_token);
-    Bf16 *out = job.out + (first_token + lane / 4) * job.widths.out +
-                job.number_of(head) * job.net.value_size + columns.first + lane % 4 * 2;
+    Bf16 *out = job.out + (first_token + fragment_row(0)) * job.widths.out +
+                job.number_of(head) * job.net.value_size + columns.first + fragment_column(0);
 #pragma unroll 1
     for (int ahead = 0, first = (1 - STAGES) * TOKENS; first < token_count;
          ahead += TOKENS, first += TOKENS) {
@@ -318,12 +346,16 @@ static __device__ void scan(StateColumns &columns, const DeltaJob &job, const De
             TokenFragments outputs = {};
             columns.take(outputs, stages[(unsigned)first / TOKENS % STAGES], count);
 #pragma unroll
-            for (int row = 0; row < TOKENS; row += 8, out += 8 * job.widths.out) {
+            for (int m = 0; m < TOKENS / 16; m++) {
 #pragma unroll
-                for (int j = 0; j < 2; j++) {
-                    const float *pair = &outputs[row / 16 * 2 + j][row % 16 / 4];
-                    if (row + lane / 4 < count && columns.first + 8 * j < job.net.value_size)
-                        *(uint32_t *)(out + 8 * j) = pack_fp16(pair[0], pair[1]);
+                for (int half = 0; half < 2; half++, out += 8 * job.widths.out) {
+                    const int token = 16 * m + fragment_row(2 * half);
+#pragma unroll
+                    for (int n = 0; n < 2; n++) {
+                        const float *pair = &outputs[2 * m + n][2 * half];
+                        if (token < count && columns.first + 8 * n < job.net.value_size)
+                            *(uint32_t *)(out + 8 * n) = pack_fp16(pair[0], pair[1]);
+                    }
                 }
             }
         }
@@ -332,8 +364,7 @@ static __device__ void scan(StateColumns &columns, const DeltaJob &job, const De
 
 // A block takes some columns of one value head of one span. Its last warps are producers, which only copy.
 // Bound by the latency of each token chunk.
-static __global__ __launch_bounds__(MMA_WARPS *WARP +
-                                    PRODUCER_THREADS) void scan_chunks(const __grid_constant__ DeltaJob job,
+static __global__ __launch_bounds__(SCANNING_THREADS) void scan_chunks(const __grid_constant__ DeltaJob job,
                                                                        const DeltaWork work) {
     const int shares = CEIL_DIV(job.net.value_size, COLUMNS), first_column = blockIdx.x % shares * COLUMNS,
               index = job.batch.decode_count + blockIdx.x / shares / job.heads(), warp = uniform(warp_id());
@@ -356,11 +387,10 @@ static __global__ __launch_bounds__(MMA_WARPS *WARP +
     }
 }
 
-constexpr int GATING_WARPS = 8, GATED_TOKENS = 8;
+constexpr int GATING_WARPS = 8, GATING_THREADS = GATING_WARPS * WARP, GATED_TOKENS = 8;
 
 // A warp takes a few tokens of one value head. Bound by memory.
-static __global__
-__launch_bounds__(GATING_WARPS *WARP) void gated_rmsnorm(const __grid_constant__ DeltaJob job) {
+static __global__ __launch_bounds__(GATING_THREADS) void gated_rmsnorm(const __grid_constant__ DeltaJob job) {
     const int number = blockIdx.x * GATING_WARPS + warp_id(), end = job.batch.token_count,
               first = job.batch.decode_count + number / job.heads() * GATED_TOKENS;
     const ValueHead head = job.head(number % job.heads());
@@ -395,10 +425,8 @@ void delta_net_prefill(CudaDevice *device, const DeltaJob &job) {
     const int token_chunks = tokens / TOKENS + 2 * spans, shares = CEIL_DIV(job.net.value_size, COLUMNS),
               gating_warps = CEIL_DIV(tokens, GATED_TOKENS) * job.heads();
     device->shared_percent = ALL_SHARED;
-    launch<prepare_chunks>(device, {token_chunks * job.net.key_heads, PREPARING_WARPS * WARP}, job, work);
-    launch<scan_chunks>(
-        device,
-        {spans * job.heads() * shares, MMA_WARPS * WARP + PRODUCER_THREADS, sizeof(ChunkStage[STAGES])}, job,
-        work);
-    launch<gated_rmsnorm>(device, {CEIL_DIV(gating_warps, GATING_WARPS), GATING_WARPS * WARP}, job);
+    launch<prepare_chunks>(device, {token_chunks * job.net.key_heads, PREPARING_THREADS}, job, work);
+    launch<scan_chunks>(device, {spans * job.heads() * shares, SCANNING_THREADS, sizeof(ChunkStage[STAGES])},
+                        job, work);
+    launch<gated_rmsnorm>(device, {CEIL_DIV(gating_warps, GATING_WARPS), GATING_THREADS}, job);
 }

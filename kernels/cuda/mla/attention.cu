@@ -9,8 +9,8 @@
 #include "kernels/cuda/mla/mla.cuh"
 
 constexpr int KEYS = MLA_TILE_KEYS, STAGES = 2, SLICES = 4;
-constexpr int WARP_KEY_CHUNKS = MLA_ROW_SIZE / CHUNK / SLICES,
-              WARP_VALUES = MLA_LATENT_SIZE / SLICES; // by a warp
+// A warp's slice of a key, in chunks, and of a value.
+constexpr int WARP_KEY_CHUNKS = MLA_ROW_SIZE / CHUNK / SLICES, WARP_VALUES = MLA_LATENT_SIZE / SLICES;
 using Softmax = OnlineSoftmax<WARP_VALUES, 1>;
 using Tile = SharedRows<MLA_ROW_SIZE, KEYS>;
 
@@ -18,6 +18,7 @@ template <int ROW_TILES, bool IS_FP8_>
 struct MlaBlock {
     static constexpr bool IS_FP8 = IS_FP8_;
     static constexpr int ROWS = 16 * ROW_TILES, WARPS = SLICES * ROW_TILES, WARP_KEYS = KEYS / WARPS;
+    static constexpr int THREADS = WARPS * WARP;
     Tile tiles[IS_FP8 ? 1 : STAGES];
     float4 scores[WARPS][KEYS / 8][WARP];
     Fp8Rows<MLA_ROW_SIZE, WARP_KEYS> fetched[IS_FP8 ? STAGES : 1][IS_FP8 ? WARPS : 1];
@@ -61,13 +62,17 @@ struct MlaBlock {
             scores[warp_id()][n][lane_id()] = {accumulator[n][0], accumulator[n][1], accumulator[n][2],
                                                accumulator[n][3]};
         __syncthreads();
+        const int first_warp = warp_id() / SLICES * SLICES;
 #pragma unroll
-        for (int i = 0; i < KEYS / 8 * SLICES; i++) {
-            const float4 part = scores[warp_id() / SLICES * SLICES + i % SLICES][i / SLICES][lane_id()];
-            const float parts[] = {part.x, part.y, part.z, part.w};
+        for (int n = 0; n < KEYS / 8; n++) {
+            float4 sum = {};
 #pragma unroll
-            for (int j = 0; j < 4; j++)
-                accumulator[i / SLICES][j] = (i % SLICES ? accumulator[i / SLICES][j] : 0) + parts[j];
+            for (int slice = 0; slice < SLICES; slice++) {
+                const float4 part = scores[first_warp + slice][n][lane_id()];
+                sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+            }
+            accumulator[n][0] = sum.x, accumulator[n][1] = sum.y, accumulator[n][2] = sum.z,
+            accumulator[n][3] = sum.w;
         }
     }
 };
@@ -82,16 +87,16 @@ static __device__ QueryTile find_split(const MlaJob &job, int rows, int split, i
     if (found == batch.decode_count) return {};
     const Span span = batch.spans[found];
     const int begin = (split - earlier) * splits.keys;
-    return {min(job.attention.heads - first_row, rows),
-            0,
-            span.first_block,
-            span.first_token,
-            first_row,
-            span.length - 1,
-            begin,
-            min(begin + splits.keys, span.length),
-            0,
-            span.length};
+    return {
+        .rows = min(job.attention.heads - first_row, rows),
+        .first_block = span.first_block,
+        .first_token = span.first_token,
+        .first_row = first_row,
+        .span_position = span.length - 1,
+        .begin = begin,
+        .end = min(begin + splits.keys, span.length),
+        .common_end = span.length,
+    };
 }
 
 // One warp's slice of the results of its 16 rows.
@@ -152,7 +157,7 @@ static __device__ void write_results(const Softmax &softmax, int latent_size, Re
 }
 
 template <typename Block>
-static __global__ __launch_bounds__(Block::WARPS *WARP,
+static __global__ __launch_bounds__(Block::THREADS,
                                     1) void attend_splits(const __grid_constant__ MlaJob job) {
     const int heads = job.attention.heads, groups = CEIL_DIV(heads, Block::ROWS), split = blockIdx.x / groups;
     pdl_launch_dependents();
@@ -176,7 +181,7 @@ static __global__ __launch_bounds__(Block::WARPS *WARP,
 
 // Each head's query is replaced by its result.
 template <typename Block>
-static __global__ __launch_bounds__(Block::WARPS *WARP,
+static __global__ __launch_bounds__(Block::THREADS,
                                     1) void attend_absorbed(const __grid_constant__ MlaJob job) {
     pdl_launch_dependents();
     const TileScheduler scheduler = {job.attention, job.batch, Block::ROWS,
@@ -207,15 +212,15 @@ static void launch_forms(CudaDevice *device, const MlaJob &job) {
     const Batch &batch = job.batch;
     const int heads = job.attention.heads;
     if (batch.decode_count > 0 && heads <= Narrow::ROWS)
-        launch<attend_splits<Narrow>>(device, {job.most_splits, Narrow::WARPS * WARP, sizeof(Narrow)}, job);
+        launch<attend_splits<Narrow>>(device, {job.most_splits, Narrow::THREADS, sizeof(Narrow)}, job);
     if (batch.decode_count > 0 && heads > Narrow::ROWS) {
         const int blocks = job.most_splits * CEIL_DIV(heads, Wide::ROWS);
-        launch<attend_splits<Wide>>(device, {blocks, Wide::WARPS * WARP, sizeof(Wide)}, job);
+        launch<attend_splits<Wide>>(device, {blocks, Wide::THREADS, sizeof(Wide)}, job);
     }
     if (batch.span_count > batch.decode_count) {
         const int blocks =
             blocks_for(device, most_q_tiles(job.attention, batch, Wide::ROWS), job.staging.room);
-        launch<attend_absorbed<Wide>>(device, {blocks, Wide::WARPS * WARP, sizeof(Wide)}, job);
+        launch<attend_absorbed<Wide>>(device, {blocks, Wide::THREADS, sizeof(Wide)}, job);
     }
 }
 

@@ -25,12 +25,13 @@ struct ChunkRope {
 
 constexpr int ROW_WARPS = CEIL_DIV(MLA_ROW_SIZE / CHUNK, WARP), ROW_THREADS = ROW_WARPS * WARP;
 constexpr int MOST_STORING_WARPS = ROW_WARPS + MAX_LORA_RANK / CHUNK / WARP;
+constexpr int MOST_STORING_THREADS = MOST_STORING_WARPS * WARP;
 
 // A block a token, a thread a chunk: first those of its row of the cache, then those of its compressed
 // queries.
 static __global__
-__launch_bounds__(MOST_STORING_WARPS *WARP) void store_latents(const __grid_constant__ MlaJob job,
-                                                               const Mla mla, const Bf16 *in, size_t width) {
+__launch_bounds__(MOST_STORING_THREADS) void store_latents(const __grid_constant__ MlaJob job, const Mla mla,
+                                                           const Bf16 *in, size_t width) {
     __shared__ float squares[MOST_STORING_WARPS];
     __shared__ uint32_t exponents[ROW_WARPS];
     const Attention &attention = job.attention;
@@ -73,7 +74,8 @@ constexpr int ABSORBING_THREADS = 4 * WARP, SLAB = 64, SLAB_ROWS = 128;
 // Some columns of a head's weights for its NoPE keys. A block has as many as those need.
 using WeightSlab = SharedRows<SLAB, SLAB_ROWS>;
 
-// A lane takes whole chunks of a query, so each 32 rows of weights are put in the order that this gives.
+// A lane takes whole chunks of a query, so each 32 rows of weights are put in the order that this gives: bits
+// 1 and 2 of a dimension change places with bits 3 and 4.
 static __device__ int slab_row(int dimension) {
     return (dimension & ~30) | (dimension & 6) << 2 | (dimension & 24) >> 2;
 }
@@ -95,18 +97,21 @@ static __device__ void rotate_queries(const MlaJob &job, HeadArray queries, int 
 // One warp takes 16 of the slabs' columns for up to 16 tokens, whose queries go straight to registers.
 static __device__ void absorb_tokens(const MlaJob &job, WeightSlab *slabs, HeadArray queries, int nope_size,
                                      int head, TokenRun run, int first_column) {
-    const int lane = lane_id(), rows[] = {lane / 4, lane / 4 + 8};
+    const int rows[] = {fragment_row(0), fragment_row(2)}; // this lane's two tokens
     float accumulator[2][4] = {};
 #pragma unroll 1
     for (int first = 0; first < nope_size; first += SLAB_ROWS, slabs++) {
         uint4 chunks[SLAB_ROWS / 32][2];
 #pragma unroll
-        for (int i = 0; i < SLAB_ROWS / 16; i++) {
-            const Bf16 *query = queries.at(run.first + min(rows[i % 2], run.count - 1), head);
-            const int dimension = first + i / 2 * 32 + lane % 4 * CHUNK;
-            chunks[i / 2][i % 2] = dimension < nope_size ? *(const uint4 *)(query + dimension) : uint4{};
+        for (int k = 0; k < SLAB_ROWS / 32; k++) {
+            const int dimension = first + 32 * k + lane_id() % 4 * CHUNK;
+#pragma unroll
+            for (int half = 0; half < 2; half++) {
+                const Bf16 *query = queries.at(run.first + min(rows[half], run.count - 1), head);
+                chunks[k][half] = dimension < nope_size ? *(const uint4 *)(query + dimension) : uint4{};
+            }
         }
-        __syncwarp(); // or the assembler would put off some loads until the first mma are done
+        __syncwarp(); // or the assembler would put off some loads until after the first mma
 #pragma unroll
         for (int k = 0; k < SLAB_ROWS / 32; k++) {
             const uint4 upper = chunks[k][0], lower = chunks[k][1];
@@ -115,11 +120,14 @@ static __device__ void absorb_tokens(const MlaJob &job, WeightSlab *slabs, HeadA
         }
     }
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-        const int row = rows[i % 2], column = first_column + 16 * warp_id() + i / 2 * 8 + lane % 4 * 2;
-        if (row < run.count && column < job.latent_size)
-            *(uint32_t *)(job.heads().at(run.first + row, head) + column) =
-                pack(accumulator[i / 2][i % 2 * 2], accumulator[i / 2][i % 2 * 2 + 1]);
+    for (int n = 0; n < 2; n++) {
+        const int column = first_column + 16 * warp_id() + 8 * n + fragment_column(0);
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            if (rows[half] < run.count && column < job.latent_size)
+                *(uint32_t *)(job.heads().at(run.first + rows[half], head) + column) =
+                    pack(accumulator[n][2 * half], accumulator[n][2 * half + 1]);
+        }
     }
 }
 
