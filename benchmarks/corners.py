@@ -47,7 +47,7 @@ def running_requests(url: str) -> float:
         return sum(float(line.split()[-1]) for line in reply if line.startswith(b"vllm:num_requests_running"))
 
 
-def long_prompt_rows(url: str, floor: float) -> Iterator[Row]:
+def long_prompt_rows(url: str, baseline: float) -> Iterator[Row]:
     short = first_token_ms(url, SHORT_PROMPT)
     with ThreadPoolExecutor() as pool:
         streams = pool.submit(bench, url, NEIGHBOURS, NEIGHBOURS, 128, 1024)
@@ -58,7 +58,7 @@ def long_prompt_rows(url: str, floor: float) -> Iterator[Row]:
     if streams.result()["duration"] < long["duration"]:
         raise RuntimeError("the streams ended before the long prompt did")
     work = f"first token after {LONG_PROMPT}, beside {NEIGHBOURS} streams"
-    yield Row(SMALL, work, "ms", first, 1.1 * floor, library_floor=floor)
+    yield Row(SMALL, work, "ms", first, 1.1 * baseline, library_baseline=baseline)
     yield Row(
         SMALL,
         f"their longest gap, against a prompt of {SHORT_PROMPT}",
@@ -118,11 +118,11 @@ def tools_row(url: str, choice: str) -> Row:
 
 def small_model_rows(bandwidth: float, tokenizer: str | None) -> Iterator[Row]:
     shape = dataclasses.replace(SHAPES[SMALL], settings={"max_position_embeddings": 131072})
-    floor = Steps(shape, bandwidth, [], [LONG_PROMPT]).prefills[LONG_PROMPT]
+    baseline = Steps(shape, bandwidth, [], [LONG_PROMPT]).prefills[LONG_PROMPT]
     flags = ["--tokenizer", tokenizer, "--chat-template", TEMPLATE] if tokenizer else []
     with serve_random_weights(shape, *flags) as url:
         with may_fail("a long prompt"):
-            yield from long_prompt_rows(url, floor)
+            yield from long_prompt_rows(url, baseline)
         if not tokenizer:
             return
         with may_fail("a late turn"):

@@ -15,7 +15,7 @@ class ExpertShape:
     mixing_weights: int  # of attention and delta nets, in all layers
     attention_layers: int
     cached_values: int  # of a token, in one of those
-    spare_ms: float  # what one stream may take beyond the floor, in each layer
+    spare_ms: float  # what one stream may take beyond the memory floor, in each layer
     value_size: int = 0  # of a head, where it differs from that of its key
     state_bytes: int = 0  # of a sequence
     weight_size: int = VALUE_BYTES  # in bytes; routers and the head are always in bf16

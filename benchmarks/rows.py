@@ -1,11 +1,13 @@
-"""A timing beside its floors and its target."""
+"""A timing beside its target, the floor that memory sets, and the baseline of NVIDIA's libraries."""
 
 import contextlib
 import dataclasses
 import sys
 from collections.abc import Iterator
 
-HEADING = "| Model | Work | Unit | Measured | Target | Memory floor | Library floor | Comparison | Verdict |"
+HEADING = (
+    "| Model | Work | Unit | Measured | Target | Memory floor | Library baseline | Comparison | Verdict |"
+)
 failures: list[str] = []
 
 
@@ -19,11 +21,11 @@ class Row:
     measured: float
     target: float
     memory_floor: float | None = None
-    library_floor: float | None = None
+    library_baseline: float | None = None
     comparison: float | None = None  # another measurement, which `work` names
 
     def __str__(self) -> str:
-        values = self.measured, self.target, self.memory_floor, self.library_floor, self.comparison
+        values = self.measured, self.target, self.memory_floor, self.library_baseline, self.comparison
         figures = " | ".join("" if value is None else f"{value:.4g}" for value in values)
         verdict = "met" if self.measured <= self.target else f"{self.measured / self.target - 1:.1%} over"
         return f"| {self.model} | {self.work} | {self.unit} | {figures} | {verdict} |"

@@ -23,7 +23,7 @@ class Shape:
     settings: dict[str, object] = field(default_factory=dict)  # the rest of config.json
 
     def matrices(self) -> list[tuple[int, int]]:
-        """A layer's four products, as (outputs, inputs)."""
+        """A layer's four GEMMs, as (outputs, inputs)."""
         return [
             ((self.heads + 2 * self.kv_heads) * self.head_size, self.width),
             (self.width, self.heads * self.head_size),

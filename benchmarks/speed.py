@@ -1,4 +1,4 @@
-"""Measures this GPU's floors, then times lockstep at the HTTP client, and prints each beside its target."""
+"""Times lockstep at the HTTP client, and prints each time beside its target and this GPU's baselines."""
 
 import argparse
 import contextlib
@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import floors
+import baselines
 from corners import corner_rows
 from expert_shapes import EXPERT_SHAPES, ExpertShape
 from rows import HEADING, Row, failures, may_fail
@@ -88,8 +88,15 @@ def attention_rows(bandwidth: float) -> Iterator[Row]:
     for line in re.findall(f"{LARGE} +attention(.*)", report):
         sequences, tokens, shortest, longest, us, rate, _ = map(float, re.findall(r"[\d.]+", line))
         if tokens == 8192:
-            floor = 1000 * floors.attention(SHAPES[LARGE], int(tokens))
-            yield Row(LARGE, f"prefill attention, {tokens:.0f}", "µs", us, floor / 0.90, library_floor=floor)
+            baseline = 1000 * baselines.attention(SHAPES[LARGE], int(tokens))
+            yield Row(
+                LARGE,
+                f"prefill attention, {tokens:.0f}",
+                "µs",
+                us,
+                baseline / 0.90,
+                library_baseline=baseline,
+            )
         elif tokens == 1 and sequences * longest > CONTEXT:
             floor = us * rate * 1e6 / bandwidth
             lengths = " to ".join(f"{length:.0f}" for length in sorted({shortest, longest}))
@@ -98,17 +105,17 @@ def attention_rows(bandwidth: float) -> Iterator[Row]:
 
 def expert_rows(name: str, model: ExpertShape, bandwidth: float) -> Iterator[Row]:
     shape, tokens = model.shape, 8192
-    attention = model.attention_layers * floors.attention(shape, tokens, model.value_size)
-    arithmetic = 2 * tokens * model.active_weights() / floors.dense_rate(in_fp8=model.weight_size == 1)
-    floors.free_memory()
+    attention = model.attention_layers * baselines.attention(shape, tokens, model.value_size)
+    arithmetic = 2 * tokens * model.active_weights() / baselines.dense_rate(in_fp8=model.weight_size == 1)
+    baselines.free_memory()
     with serve_random_weights(shape, "--max-num-seqs", "64", "--max-model-len", "16384") as url:
         for count in 1, 64:
             floor = model.step_bytes(count, CONTEXT) / bandwidth
             target = floor + model.spare_ms * shape.layers if count == 1 else 1.3 * floor
             yield Row(name, f"step of {count}", "ms", step_ms(url, count, CONTEXT), target, floor)
         first = first_token_ms(url, tokens)
-        target, floor = arithmetic / 0.6 + attention, arithmetic + attention
-        yield Row(name, f"first token after {tokens}", "ms", first, target, library_floor=floor)
+        target, baseline = arithmetic / 0.6 + attention, arithmetic + attention
+        yield Row(name, f"first token after {tokens}", "ms", first, target, library_baseline=baseline)
 
 
 def fp8_rows(bandwidth: float, options: argparse.Namespace) -> Iterator[Row]:
@@ -119,12 +126,12 @@ def fp8_rows(bandwidth: float, options: argparse.Namespace) -> Iterator[Row]:
         yield Row(name, "step of 1", "ms", step_ms(url, 1, CONTEXT), floor + 0.014 * shape.layers, floor)
     with serve_random_weights(shape, "--quantization", "fp8", "--kv-cache-dtype", "fp8") as url:
         rate = bench(url, options.saturating, 1024, 1000, 1000)["output_throughput"]
-    published = 17744 if "H200" in floors.card() else 15220  # by TensorRT-LLM, in tokens a second
+    published = 17744 if "H200" in baselines.card() else 15220  # by TensorRT-LLM, in tokens a second
     yield Row(name, "and its cache: an output token, 1000 in and out", "µs", 1e6 / rate, 1e6 / published)
 
 
 def start_rows() -> Iterator[Row]:
-    floors.free_memory()
+    baselines.free_memory()
     with tempfile.TemporaryDirectory() as folder:
         SHAPES[LARGE].write_llama_checkpoint(Path(folder))
         yield Row(LARGE, "from exec to first token", "s", seconds_to_first_token(Path(folder)), 3)
@@ -164,10 +171,15 @@ def parse_options() -> argparse.Namespace:
 def main() -> None:
     options = parse_options()
     rate = float(subprocess.check_output(BUILD / "benchmarks" / "read_bandwidth"))
-    print(f"{floors.card()} reads {rate:.0f} GB/s.\n")
+    print(f"{baselines.card()} reads {rate:.0f} GB/s.\n")
     print(HEADING, "|---" * (HEADING.count("|") - 1) + "|", sep="\n")
     rows: list[dict[str, object]] = []
-    report = {"card": floors.card(), "read_gb_per_s": rate, "server": options.url or "lockstep", "rows": rows}
+    report = {
+        "card": baselines.card(),
+        "read_gb_per_s": rate,
+        "server": options.url or "lockstep",
+        "rows": rows,
+    }
     for row in all_rows(rate * 1e6, options):
         print(row, flush=True)
         rows.append(dataclasses.asdict(row))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-import floors
+import baselines
 from rows import Row, may_fail
 from serving import first_token_ms, step_ms
 from shapes import Shape
@@ -11,17 +11,17 @@ CONTEXT = 1024
 
 
 class Steps:
-    """Make it before the server starts, which leaves the floors no memory. `bandwidth` is in bytes a ms."""
+    """Make it before the server starts, which leaves cuBLAS no memory. `bandwidth` is in bytes a ms."""
 
     def __init__(self, shape: Shape, bandwidth: float, streams: Sequence[int], prompts: Sequence[int]):
         self.shape, self.bandwidth = shape, bandwidth
-        self.products = {count: floors.products(shape, count, with_head=True) for count in streams}
-        self.prefills = {tokens: floors.prefill(shape, tokens) for tokens in prompts}
-        floors.free_memory()
+        self.gemms = {count: baselines.gemms(shape, count, with_head=True) for count in streams}
+        self.prefills = {tokens: baselines.prefill(shape, tokens) for tokens in prompts}
+        baselines.free_memory()
 
     def decode_row(self, url: str, name: str, streams: int, context: int) -> Row:
         cache = self.shape.cache_bytes(streams * context) / self.bandwidth
-        memory, library = self.shape.weight_bytes() / self.bandwidth + cache, self.products[streams] + cache
+        memory, library = self.shape.weight_bytes() / self.bandwidth + cache, self.gemms[streams] + cache
         if streams == 1:
             target = memory + 0.012 * self.shape.layers
         elif streams <= 16:
@@ -32,11 +32,18 @@ class Steps:
         return Row(name, work, "ms", step_ms(url, streams, context), target, memory, library)
 
     def rows(self, url: str, name: str) -> Iterator[Row]:
-        for streams in self.products:
+        for streams in self.gemms:
             with may_fail(f"{name}, step of {streams}"):
                 # The cache of more streams would not fit, and their prompts would take long.
                 yield self.decode_row(url, name, streams, CONTEXT if streams <= 256 else CONTEXT // 4)
-        for tokens, floor in self.prefills.items():
+        for tokens, baseline in self.prefills.items():
             with may_fail(f"{name}, a prompt of {tokens}"):
                 first = first_token_ms(url, tokens)
-                yield Row(name, f"first token after {tokens}", "ms", first, 1.1 * floor, library_floor=floor)
+                yield Row(
+                    name,
+                    f"first token after {tokens}",
+                    "ms",
+                    first,
+                    1.1 * baseline,
+                    library_baseline=baseline,
+                )

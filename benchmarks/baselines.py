@@ -1,4 +1,4 @@
-"""What NVIDIA's libraries take, through PyTorch, for the same work on the same GPU. Times are in ms."""
+"""Baselines: the ms that NVIDIA's libraries take, through PyTorch, for the same work on the same GPU."""
 
 import itertools
 import math
@@ -37,8 +37,8 @@ def time_as_graph(work: Callable[[], object], warm_up: Callable[[], object]) -> 
     return statistics.median(times[1:])
 
 
-def products(shape: Shape, rows: int, *, with_head: bool) -> float:
-    """One step's matrix products through cuBLAS."""
+def gemms(shape: Shape, rows: int, *, with_head: bool) -> float:
+    """One step's GEMMs through cuBLAS."""
     matrices = shape.matrices()
     copies = math.ceil(DISTINCT_BYTES / VALUE_BYTES / sum(map(math.prod, matrices)))
     distinct = [normal(*sizes, deviation=0.02) for sizes in matrices * copies]
@@ -71,7 +71,7 @@ def attention(shape: Shape, tokens: int, value_size: int = 0) -> float:
 
 
 def dense_rate(*, in_fp8: bool) -> float:
-    """cuBLAS's operations a millisecond, in one large product."""
+    """cuBLAS's operations a millisecond, in one large GEMM."""
     side = 8192
     matrix, one = normal(side, side), torch.ones((), device="cuda")
     narrow = matrix.to(torch.float8_e4m3fn)
@@ -85,7 +85,7 @@ def dense_rate(*, in_fp8: bool) -> float:
 
 
 def prefill(shape: Shape, tokens: int) -> float:
-    return products(shape, tokens, with_head=False) + shape.layers * attention(shape, tokens)
+    return gemms(shape, tokens, with_head=False) + shape.layers * attention(shape, tokens)
 
 
 def free_memory() -> None:
