@@ -14,13 +14,13 @@ typedef struct {
     const char *name;
     Transport *transport;
     double microseconds[LATENCY_SIZES]; // rank 0's, so that all ranks choose alike
-} Route;
+} TimedTransport;
 
 struct Comm {
     TransportSetup setup;
     PathSettings settings;
     SelfTest *self_test;
-    ARRAY(Route) routes; // those with less latency first
+    ARRAY(TimedTransport) transports; // those with less latency first
 };
 
 void transport_die(int status, const char *message) {
@@ -47,62 +47,63 @@ Comm *comm_create(const TransportSetup *setup, const PathSettings *settings, Err
 
 void comm_close(Comm *comm) {
     if (!comm) return;
-    for (size_t i = 0; i < comm->routes.count; i++)
-        comm->routes.items[i].transport->close(comm->routes.items[i].transport);
-    free(comm->routes.items);
+    for (size_t i = 0; i < comm->transports.count; i++)
+        comm->transports.items[i].transport->close(comm->transports.items[i].transport);
+    free(comm->transports.items);
     free(comm->self_test);
     free(comm);
 }
 
-static bool add_route(Comm *comm, CommPath trial, const char *name, Transport *transport) {
+static bool add_transport(Comm *comm, CommPath trial, const char *name, Transport *transport) {
     if (transport)
-        ARRAY_PUSH(&comm->routes,
-                   (Route){name, .transport = faults_wrap(transport, trial, comm->setup.group->rank)});
+        ARRAY_PUSH(&comm->transports, (TimedTransport){name, .transport = faults_wrap(
+                                                                 transport, trial, comm->setup.group->rank)});
     return transport != NULL;
 }
 
 #ifdef LOCKSTEP_CUDA
-static bool open_cuda_routes(Comm *comm, CommPath trial, Error *error) {
+static bool open_cuda_transports(Comm *comm, CommPath trial, Error *error) {
     const TransportSetup *setup = &comm->setup;
     if (trial == PATH_NCCL || trial == PATH_NCCL_SHM)
-        return add_route(comm, trial, "NCCL", nccl_open(setup, error));
+        return add_transport(comm, trial, "NCCL", nccl_open(setup, error));
     PeerBuffers buffers;
     if (!(trial == PATH_CUSTOM ? peer_buffers_over_ipc : peer_buffers_in_host_memory)(setup, &buffers, error))
         return false;
-    add_route(comm, trial, "one-shot", custom_transport(setup, &buffers, false));
-    if (buffers.rank_count > 2) add_route(comm, trial, "two-shot", custom_transport(setup, &buffers, true));
+    add_transport(comm, trial, "one-shot", custom_transport(setup, &buffers, false));
+    if (buffers.rank_count > 2)
+        add_transport(comm, trial, "two-shot", custom_transport(setup, &buffers, true));
     return true;
 }
 #endif
 
-static bool open_routes(Comm *comm, CommPath trial, Error *error) {
+static bool open_transports(Comm *comm, CommPath trial, Error *error) {
     if (!faults_before_trial(trial, comm->setup.group->rank, error)) return false;
 #ifdef LOCKSTEP_CUDA
     if (comm->setup.device->is_gpu && (trial != PATH_HOST || comm->settings.register_host))
-        return open_cuda_routes(comm, trial, error);
+        return open_cuda_transports(comm, trial, error);
 #endif
-    return add_route(comm, trial, "plain copies", relay_open(&comm->setup, error));
+    return add_transport(comm, trial, "plain copies", relay_open(&comm->setup, error));
 }
 
 bool comm_try(Comm *comm, CommPath trial, TrialFacts *outcome) {
     Error error;
-    size_t first = comm->routes.count;
+    size_t first = comm->transports.count;
     for (int size = 0; size < LATENCY_SIZES; size++) outcome->microseconds[size] = UNKNOWN;
     facts_record(outcome, TRIAL_PASSED, "");
-    if (!open_routes(comm, trial, &error)) facts_record(outcome, TRIAL_SETUP_FAILED, error.message);
+    if (!open_transports(comm, trial, &error)) facts_record(outcome, TRIAL_SETUP_FAILED, error.message);
 
     comm->setup.watchdog->timeout = TRIAL_TIMEOUT_SECONDS;
-    for (size_t i = first; i < comm->routes.count && outcome->result == TRIAL_PASSED; i++) {
-        Route *route = &comm->routes.items[i];
-        if (!self_test_run(comm->self_test, route->transport, route->microseconds, &error)) {
-            error_prefix(&error, "%s", route->name);
+    for (size_t i = first; i < comm->transports.count && outcome->result == TRIAL_PASSED; i++) {
+        TimedTransport *timed = &comm->transports.items[i];
+        if (!self_test_run(comm->self_test, timed->transport, timed->microseconds, &error)) {
+            error_prefix(&error, "%s", timed->name);
             facts_record(outcome, comm_has_stalled(comm) ? TRIAL_HUNG : TRIAL_WRONG_SUMS, error.message);
             break;
         }
-        rank_group_broadcast(comm->setup.group, route->microseconds, sizeof route->microseconds);
+        rank_group_broadcast(comm->setup.group, timed->microseconds, sizeof timed->microseconds);
         for (int size = 0; size < LATENCY_SIZES; size++) {
             double *best = &outcome->microseconds[size];
-            *best = i == first ? route->microseconds[size] : MIN(*best, route->microseconds[size]);
+            *best = i == first ? timed->microseconds[size] : MIN(*best, timed->microseconds[size]);
         }
     }
     comm->setup.watchdog->timeout = SERVING_TIMEOUT_SECONDS;
@@ -110,42 +111,43 @@ bool comm_try(Comm *comm, CommPath trial, TrialFacts *outcome) {
 }
 
 // On the line through the two timed sizes around it.
-static double expected_microseconds(const Route *route, double bytes) {
-    const double *times = route->microseconds;
+static double expected_microseconds(const TimedTransport *timed, double bytes) {
+    const double *times = timed->microseconds;
     int low = 0;
     while (low + 2 < LATENCY_SIZES && times[low + 2] != UNKNOWN && bytes > LATENCY_BYTES[low + 1]) low++;
     double slope = MAX(times[low + 1] - times[low], 0) / (LATENCY_BYTES[low + 1] - LATENCY_BYTES[low]);
     return times[low] + slope * MAX(bytes - LATENCY_BYTES[low], 0);
 }
 
-// A later route must win clearly, so that noise seldom changes the choice from one start to the next.
-static const Route *route_for(const Comm *comm, double bytes) {
-    const Route *best = comm->routes.items;
-    for (const Route *route = best + 1; route < comm->routes.items + comm->routes.count; route++) {
-        if (expected_microseconds(route, bytes) < 0.9 * expected_microseconds(best, bytes)) best = route;
+// A later transport must win clearly, so that noise seldom changes the choice from one start to the next.
+static const TimedTransport *fastest_for(const Comm *comm, double bytes) {
+    const TimedTransport *best = comm->transports.items;
+    for (const TimedTransport *timed = best + 1; timed < comm->transports.items + comm->transports.count;
+         timed++) {
+        if (expected_microseconds(timed, bytes) < 0.9 * expected_microseconds(best, bytes)) best = timed;
     }
     return best;
 }
 
 void comm_describe(const Comm *comm, Buffer *out) {
-    const Route *previous = route_for(comm, 0);
+    const TimedTransport *previous = fastest_for(comm, 0);
     buffer_printf(out, "%s (%.1f us at %d KiB)", previous->name, previous->microseconds[0],
                   LATENCY_BYTES[0] >> 10);
     for (int kib = 1; kib <= 1 << 18; kib *= 2) {
-        const Route *route = route_for(comm, 1024.0 * kib);
-        if (route != previous) buffer_printf(out, ", %s from %d KiB", route->name, kib);
-        previous = route;
+        const TimedTransport *timed = fastest_for(comm, 1024.0 * kib);
+        if (timed != previous) buffer_printf(out, ", %s from %d KiB", timed->name, kib);
+        previous = timed;
     }
 }
 
 void comm_all_reduce_add_rmsnorm(Comm *comm, Residual *residual, Bf16 *partial, const RmsNorm *norm) {
     Transport *transport =
-        route_for(comm, (double)residual->rows * residual->hidden_size * sizeof *partial)->transport;
+        fastest_for(comm, (double)residual->rows * residual->hidden_size * sizeof *partial)->transport;
     transport->all_reduce_add_rmsnorm(transport, residual, partial, norm);
 }
 
 void comm_all_gather(Comm *comm, const AllGather *gather) {
-    Transport *transport = route_for(comm, (double)gather->rows * gather->width * sizeof(float))->transport;
+    Transport *transport = fastest_for(comm, (double)gather->rows * gather->width * sizeof(float))->transport;
     transport->all_gather(transport, gather);
 }
 

@@ -47,7 +47,7 @@ static void make_room(void *context) {
     futex_store(&((HostCall *)context)->slot->is_full, false);
 }
 
-static void move_pieces(HostHandoff *host, char *values, size_t bytes, bool sends) {
+static void move_chunks(HostHandoff *host, char *values, size_t bytes, bool sends) {
     Device *device = host->handoff.device;
     for (size_t done = 0; done < bytes; done += SLOT_BYTES) {
         size_t size = MIN(bytes - done, SLOT_BYTES);
@@ -61,11 +61,11 @@ static void move_pieces(HostHandoff *host, char *values, size_t bytes, bool send
 }
 
 static void host_send(Handoff *handoff, const float *values, size_t count) {
-    move_pieces((HostHandoff *)handoff, (char *)values, count * sizeof *values, true);
+    move_chunks((HostHandoff *)handoff, (char *)values, count * sizeof *values, true);
 }
 
 static void host_receive(Handoff *handoff, float *values, size_t count) {
-    move_pieces((HostHandoff *)handoff, (char *)values, count * sizeof *values, false);
+    move_chunks((HostHandoff *)handoff, (char *)values, count * sizeof *values, false);
 }
 
 static bool prepare(Device *device, HostCalls calls, Slot *slots, bool register_host, Error *error) {

@@ -125,22 +125,22 @@ const char *engine_failure(Engine *engine) {
 // Requests.
 
 static int route_afresh(Engine *engine, const Sequence *sequence) {
-    Candidate candidates[MAX_GPUS];
+    ReplicaLoad loads[MAX_GPUS];
     ReplicaState states[MAX_GPUS], best = REPLICA_DEAD;
     for (int i = 0; i < engine->count; i++) {
         Replica *replica = &engine->replicas[i];
         pthread_mutex_lock(&replica->lock);
         const Scheduler *scheduler = &replica->scheduler;
-        candidates[i] = (Candidate){scheduler->running_count + scheduler->waiting_count,
-                                    scheduler_count_cached(scheduler, sequence)};
+        loads[i] = (ReplicaLoad){scheduler->running_count + scheduler->waiting_count,
+                                 scheduler_count_cached(scheduler, sequence)};
         states[i] = replica->state;
         pthread_mutex_unlock(&replica->lock);
         best = MIN(best, states[i]);
     }
     for (int i = 0; i < engine->count; i++) {
-        if (states[i] != best) candidates[i].requests = -1;
+        if (states[i] != best) loads[i].requests = -1;
     }
-    return route(candidates, engine->count, (int)sequence->tokens.count, engine->turn++);
+    return route(loads, engine->count, (int)sequence->tokens.count, engine->turn++);
 }
 
 // The choices of one prompt stay together, so that it is computed once.

@@ -162,8 +162,8 @@ static Supervisor *refuse(const PathChoice *choice, Error *error) {
 }
 
 static void log_choice(const Launch *launch, const char *reason, const char *fix) {
-    const char *routes = launch->report.routes;
-    log_info("%s%s%s%s", reason, *routes ? " Messages go by " : "", routes, *routes ? "." : "");
+    const char *transports = launch->report.transports;
+    log_info("%s%s%s%s", reason, *transports ? " Messages go by " : "", transports, *transports ? "." : "");
     if (*fix) log_info("Fix: %s", fix);
     log_info("gathering facts took %.2f s, opening the devices %.2f s and the self-tests %.2f s",
              launch->gathering_seconds, launch->opening_seconds, launch->testing_seconds);
@@ -336,7 +336,7 @@ Supervisor *launch_again(Launch *launch, Error *error) {
     Supervisor *supervisor = attempt(launch, choice && choice->path_count ? choice->paths : &launch->served);
     if (supervisor && choice)
         log_info("the new workers take the %s path. Messages go by %s.", path_name(launch->path.path),
-                 launch->report.routes);
+                 launch->report.transports);
     return finish_start(launch, supervisor ? supervisor : give_up(launch, error), error);
 }
 

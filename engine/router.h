@@ -4,7 +4,7 @@
 typedef struct {
     int requests; // running or waiting; negative if it is to get none
     int cached;   // tokens of the prompt
-} Candidate;
+} ReplicaLoad;
 
 // At least one must be open. Among equals it takes the first from `turn` on, round the list.
-int route(const Candidate *candidates, int count, int prompt_count, unsigned turn);
+int route(const ReplicaLoad *loads, int count, int prompt_count, unsigned turn);

@@ -55,7 +55,7 @@ typedef struct {
     } deferred;
 } Residual;
 
-// One sequence's share of a step. A padding span has one token, length 0 and no blocks.
+// One sequence's rows in a step. A padding span has one token, length 0 and no blocks.
 typedef struct {
     int32_t first_token, token_count; // its rows of the batch: the sequence's last `token_count` tokens
     int32_t length;                   // of the sequence, these tokens included

@@ -36,14 +36,14 @@ static bool share_experts(const ExpertsConfig *config, bool by_expert, Shard *sh
                      count);
 }
 
-// Roughly: the output head's weights, over a layer's.
+// Roughly: lm_head's weights, over a layer's.
 static double head_in_layers(const ModelConfig *config) {
     const ExpertsConfig *experts = &config->experts;
     double mlp = experts->routing.count ? (double)experts->routing.count * experts->width : config->mlp_width;
     return config->vocabulary / (3 * mlp + 2.0 * (config->heads + config->kv_heads) * config->head_size);
 }
 
-// A step takes as long as its slowest stage, and the last also reads the output head, so it gets fewer
+// A step takes as long as its slowest stage, and the last also runs lm_head, so it gets fewer
 // layers. Of the others, the later ones take what is left over, since the first holds the embedding.
 static Range layers_of_stage(const ModelConfig *config, int stage, int stage_count) {
     int all = config->layer_count, others = stage_count - 1;

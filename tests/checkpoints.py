@@ -180,7 +180,7 @@ def routes_steadily(logits, bias, config):
     """Which rows of logits choose the same experts, by a wide margin, whatever the norm divides them by."""
     if bias is None:
         return best_of(logits, config["num_experts_per_tok"])[1] > 0.1
-    # The gain is 2, and the stream's root mean square from 1 to 6.
+    # The gain is 2, and the residual's root mean square from 1 to 6.
     merits = 1 / (1 + np.exp(-logits * np.geomspace(2 / 6, 2, 6)[:, None, None])) + bias
     groups = merits.reshape(*merits.shape[:2], config["n_group"], -1)
     kept, group_lead = best_of(np.sort(groups)[..., -2:].sum(-1), config["topk_group"])
@@ -203,7 +203,7 @@ def steady_routing(tensors, config, generator):
             values[:ROUTING_CHANNELS] = 0
     embedding = next(values for name, values in tensors.items() if "embed_tokens" in name)
     codes = unit_noise(generator, (50 * len(embedding), ROUTING_CHANNELS))
-    # Codes of one length, which alone give the stream a root mean square of 1.
+    # Codes of one length, which alone give the residual a root mean square of 1.
     codes = held_by_bf16(codes / np.linalg.norm(codes, axis=1, keepdims=True) * embedding.shape[1] ** 0.5)
     for name in routers:
         tensors[name][:, ROUTING_CHANNELS:] = 0

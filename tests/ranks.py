@@ -107,8 +107,9 @@ def refusal(model, *flags, **options):
 def check_against_one_rank(server, one_rank, count):
     """Draws `count` tokens after each prompt, and has `one_rank` score the same tokens. Returns the answers.
 
-    Ranks round their partial sums to bf16 before the all-reduce, which is an error of 2^-9 in each of a few places, and
-    logits here reach about 8. One that is lost or added twice moves them by about 1.
+    Ranks round their partial sums to bf16 before the all-reduce, which is an error of 2^-9 in each of a
+    few places, and logits here reach about 8. A partial sum that is lost or added twice moves them
+    by about 1.
     """
     _, answers = complete(server, PROMPTS, count, echo=True)
     _, references = complete(one_rank, [tokens for tokens, _ in answers], 0, echo=True)

@@ -157,7 +157,7 @@ def test_stages_hand_over_on_each_path(checkpoint, path, faults, route):
 
 
 def test_a_stream_larger_than_the_slots_arrives_whole(tmp_path):
-    # 600 rows of 4,096 floats take three pieces, and an expert model's steps are not cut smaller.
+    # 600 rows of 4,096 floats take three chunks, and a MoE model's steps are not cut smaller.
     shape = EXPERT_MODELS["qwen3-moe"] | {
         "hidden_size": 4096,
         "head_dim": 16,

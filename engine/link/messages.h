@@ -27,7 +27,7 @@ typedef struct {
     int result;                         // TRIAL_; a failure is the worker's last word
     Error error;                        // with a failure
     double microseconds[LATENCY_SIZES]; // after a trial
-    char routes[256];                   // likewise, from comm_describe
+    char transports[256];               // likewise, from comm_describe
     EngineLimits limits;                // after loading
 } Report;
 

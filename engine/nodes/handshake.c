@@ -176,9 +176,9 @@ static bool hear(Listener *listener, Connection *connection) {
     if (count <= 0) disconnect(connection);
     if (count <= 0 || (connection->received += count) < sizeof connection->reply) return false;
     unsigned char proof[PROOF_BYTES] = {0}; // which tells a node with another key so
-    bool is_ours =
-        is_proof(connection->reply.proof, listener->key, "guest", &connection->greeting, &connection->reply);
-    if (is_ours) prove(proof, listener->key, "host", &connection->greeting, &connection->reply);
+    bool is_ours = is_proof(connection->reply.proof, listener->key, "joining node", &connection->greeting,
+                            &connection->reply);
+    if (is_ours) prove(proof, listener->key, "first node", &connection->greeting, &connection->reply);
     send(connection->socket, proof, sizeof proof, MSG_NOSIGNAL);
     if (is_ours) return true;
     if (listener->warnings++ < MOST_WARNINGS)
@@ -224,11 +224,11 @@ static Attempt shake_hands(int socket, const struct addrinfo *address, const cha
             return REFUSED;
         }
         randombytes_buf(reply.challenge, CHALLENGE_BYTES);
-        prove(reply.proof, key, "guest", &greeting, &reply);
+        prove(reply.proof, key, "joining node", &greeting, &reply);
         send(socket, &reply, sizeof reply, MSG_NOSIGNAL);
         if (receive(socket, proof, sizeof proof)) {
             error_set(error, "it holds another LOCKSTEP_CLUSTER_KEY; give all nodes the same");
-            return is_proof(proof, key, "host", &greeting, &reply) ? CONNECTED : REFUSED;
+            return is_proof(proof, key, "first node", &greeting, &reply) ? CONNECTED : REFUSED;
         }
     }
     error_set(error, "%s", errno == EAGAIN || errno == EINPROGRESS ? "no answer" : strerror(errno));

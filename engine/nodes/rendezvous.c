@@ -35,58 +35,58 @@ typedef struct {
     NodeFacts *nodes; // one that has not come has no name
     Wire *wires;
     int present;
-} Gathering;
+} Rendezvous;
 
-static bool take_hello(Gathering *gathering, Wire *wire, Str hello, Error *error) {
+static bool take_hello(Rendezvous *rendezvous, Wire *wire, Str hello, Error *error) {
     Str name = part_take(&hello), settings = part_take(&hello);
-    if (!check_settings(str_from(gathering->options->settings), settings, name, error)) return false;
+    if (!check_settings(str_from(rendezvous->options->settings), settings, name, error)) return false;
     int rank; // below the count of nodes, on which they have agreed
     memcpy(&rank, part_take(&hello).data, sizeof rank);
-    NodeFacts *node = &gathering->nodes[rank];
+    NodeFacts *node = &rendezvous->nodes[rank];
     if (*node->name)
         return error_set(error, "%s has come already, and now %.*s: give each its own --node-rank",
                          node->name, STR_ARGS(name));
     memcpy(node, part_take(&hello).data, sizeof *node);
-    socket_interface(wire->channel.socket, gathering->nodes[0].interface);
-    gathering->wires[rank] = *wire;
-    gathering->present++;
+    socket_interface(wire->channel.socket, rendezvous->nodes[0].interface);
+    rendezvous->wires[rank] = *wire;
+    rendezvous->present++;
     log_info("%s has joined", node->name);
     return true;
 }
 
-static bool welcome(Gathering *gathering, int socket, Error *error) {
+static bool welcome(Rendezvous *rendezvous, int socket, Error *error) {
     Wire wire = wire_open(socket);
     Frame frame;
     if (!channel_await_message(&wire.channel, clock_seconds() + HELLO_SECONDS) || !wire_take(&wire, &frame)) {
         wire_close(&wire, "this node did not say in time who it is");
         return true; // it counts as missing
     }
-    if (take_hello(gathering, &wire, frame.body, error)) return true;
+    if (take_hello(rendezvous, &wire, frame.body, error)) return true;
     wire_close(&wire, error->message);
     return false;
 }
 
-static bool check_those_present(Gathering *gathering, Error *error) {
-    for (int rank = 1; rank < gathering->options->count; rank++) {
-        Wire *wire = &gathering->wires[rank];
-        if (!*gathering->nodes[rank].name) continue;
+static bool check_those_present(Rendezvous *rendezvous, Error *error) {
+    for (int rank = 1; rank < rendezvous->options->count; rank++) {
+        Wire *wire = &rendezvous->wires[rank];
+        if (!*rendezvous->nodes[rank].name) continue;
         wire_pump(wire);
         Frame goodbye; // nothing else can come yet
         bool has_left = wire_take(wire, &goodbye);
         if (!has_left && !wire_failure(wire)) continue;
         Str cause = has_left ? goodbye.body : str_from(wire_failure(wire));
-        return error_set(error, "%s is lost: %.*s", gathering->nodes[rank].name, STR_ARGS(cause));
+        return error_set(error, "%s is lost: %.*s", rendezvous->nodes[rank].name, STR_ARGS(cause));
     }
     return true;
 }
 
-static bool name_the_missing(const Gathering *gathering, const Listener *listener, Error *error) {
+static bool name_the_missing(const Rendezvous *rendezvous, const Listener *listener, Error *error) {
     Buffer missing = {0};
-    for (int rank = 1; rank < gathering->options->count; rank++) {
-        if (!*gathering->nodes[rank].name)
+    for (int rank = 1; rank < rendezvous->options->count; rank++) {
+        if (!*rendezvous->nodes[rank].name)
             buffer_printf(&missing, "%snode %d", missing.size ? ", " : "", rank);
     }
-    error_set(error, "missing after %g s at %s (see --dist-timeout): %s", gathering->options->seconds,
+    error_set(error, "missing after %g s at %s (see --dist-timeout): %s", rendezvous->options->seconds,
               listener_address(listener), missing.data);
     buffer_free(&missing);
     return false;
@@ -96,14 +96,14 @@ bool rendezvous_host(const NodeOptions *options, NodeFacts *nodes, Wire *wires, 
     Listener *listener = listener_open(options, error);
     if (!listener) return false;
     log_info("waiting up to %g s for the other nodes at %s", options->seconds, listener_address(listener));
-    Gathering gathering = {options, nodes, wires, .present = 1};
+    Rendezvous rendezvous = {options, nodes, wires, .present = 1};
     double deadline = clock_seconds() + options->seconds;
     bool ok = true;
-    while (ok && gathering.present < options->count) {
+    while (ok && rendezvous.present < options->count) {
         int socket = listener_accept(listener, POLL_MILLISECONDS / 1000.0);
-        ok = socket >= 0 ? welcome(&gathering, socket, error)
-                         : clock_seconds() < deadline || name_the_missing(&gathering, listener, error);
-        ok = ok && check_those_present(&gathering, error);
+        ok = socket >= 0 ? welcome(&rendezvous, socket, error)
+                         : clock_seconds() < deadline || name_the_missing(&rendezvous, listener, error);
+        ok = ok && check_those_present(&rendezvous, error);
     }
     listener_close(listener);
     for (int rank = 1; !ok && rank < options->count; rank++) {

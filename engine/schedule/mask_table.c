@@ -74,23 +74,23 @@ static Str bytes_of(const MaskKey *key) {
     return (Str){(const char *)key, sizeof *key};
 }
 
-static bool is_overdrawn(const Share *share) {
-    return share->draws && share->sequence->matcher && constraint_is_overdrawn(share->sequence->matcher);
+static bool is_overdrawn(const ScheduledSpan *span) {
+    return span->draws && span->sequence->matcher && constraint_is_overdrawn(span->sequence->matcher);
 }
 
-void mask_table_forgive(const Shares *step) {
+void mask_table_forgive(const ScheduledSpans *step) {
     for (size_t i = 0; i < step->count; i++) {
         if (!is_overdrawn(&step->items[i])) return;
     }
     for (size_t i = 0; i < step->count; i++) constraint_forgive(step->items[i].sequence->matcher);
 }
 
-// Returns the share's Draw.mask. A mask that the table lacks is added to `masks`.
-static int32_t place_mask(MaskTable *table, Share *share, Masks *masks) {
-    Sequence *sequence = share->sequence;
-    share->postponed = is_overdrawn(share);
-    if (share->postponed) return 0;
-    int drawn_count = share->first + share->count - sequence->request.prompt_count;
+// Returns the span's Draw.mask. A mask that the table lacks is added to `masks`.
+static int32_t place_mask(MaskTable *table, ScheduledSpan *span, Masks *masks) {
+    Sequence *sequence = span->sequence;
+    span->postponed = is_overdrawn(span);
+    if (span->postponed) return 0;
+    int drawn_count = span->first + span->count - sequence->request.prompt_count;
     if (sequence->matcher && !follow_tokens(sequence, drawn_count)) return 0;
     TokenMask constrained = sequence->matcher ? constraint_mask(sequence->matcher) : (TokenMask){0};
     if (sequence->matcher && !constrained.words) {
@@ -116,12 +116,12 @@ static int32_t place_mask(MaskTable *table, Share *share, Masks *masks) {
     return 1 + row;
 }
 
-static bool may_have_mask(const Share *share) {
-    const Sequence *sequence = share->sequence;
-    return share->draws && (sequence->matcher || sequence->filter || sequence->request.min_tokens > 0);
+static bool may_have_mask(const ScheduledSpan *span) {
+    const Sequence *sequence = span->sequence;
+    return span->draws && (sequence->matcher || sequence->filter || sequence->request.min_tokens > 0);
 }
 
-void mask_table_write(MaskTable *table, Shares *step, Masks *masks) {
+void mask_table_write(MaskTable *table, ScheduledSpans *step, Masks *masks) {
     size_t most = 0;
     for (size_t i = 0; i < step->count; i++) most += may_have_mask(&step->items[i]);
     if (table->rows.count + most > (size_t)table->row_count) mask_table_clear(table);

@@ -26,6 +26,6 @@ void mask_table_clear(MaskTable *table);
 // Overwrites `masks` with the step's. Steps come in order, and one in which a constrained sequence draws
 // comes only when its tokens are recorded. A sequence that no token can continue gets a `dead_end`.
 // A draw whose constraint has had its share of time is `postponed`, so that it cannot slow the others.
-void mask_table_write(MaskTable *table, Shares *step, Masks *masks);
+void mask_table_write(MaskTable *table, ScheduledSpans *step, Masks *masks);
 // Keeps that from happening to all of a step's draws: with nobody to make way for, waiting would help nobody.
-void mask_table_forgive(const Shares *step);
+void mask_table_forgive(const ScheduledSpans *step);

@@ -1,4 +1,4 @@
-// A share can leave one snapshot, if a slot is free: near the end of its prompt, or else at its own end if
+// A span can leave one snapshot, if a slot is free: near the end of its prompt, or else at its own end if
 // that ends a block.
 #include "engine/schedule/recurrence.h"
 
@@ -21,7 +21,7 @@ int recurrence_cut(const BlockPool *pool, const Sequence *sequence, int count, b
     int first = sequence->computed;
     if (sequence->matcher) count = cut_at(sequence_length(sequence) - 1, first, count);
     if (!uses_cache) return count;
-    // Here it parts from an earlier sequence, as after a system prompt. That snapshot needs a share of its
+    // Here it parts from an earlier sequence, as after a system prompt. That snapshot needs a span of its
     // own.
     int parting = sequence->table.known_count * pool->block_size;
     return parting < stable_end(pool, sequence) ? cut_at(parting, first, count) : count;
@@ -38,27 +38,27 @@ static int32_t *snapshot_after(BlockPool *pool, const BlockTable *table, int tok
     return &pool->blocks[table->ids.items[token_count / pool->block_size - 1]].snapshot;
 }
 
-void recurrence_place(BlockPool *pool, Share *share, bool uses_cache) {
-    BlockTable *table = &share->sequence->table;
-    if (share->first > 0) share->states.from = table->read_snapshot ? table->read_snapshot : table->state;
-    if (table->keeps_last_state) recurrence_undo(share->sequence); // its two slots take turns
-    share->states.to = table->state;
+void recurrence_place(BlockPool *pool, ScheduledSpan *span, bool uses_cache) {
+    BlockTable *table = &span->sequence->table;
+    if (span->first > 0) span->states.from = table->read_snapshot ? table->read_snapshot : table->state;
+    if (table->keeps_last_state) recurrence_undo(span->sequence); // its two slots take turns
+    span->states.to = table->state;
 
-    int before = cut_at(stable_end(pool, share->sequence), share->first, share->count);
-    int end = share->first + before, outdated = end - KEPT_IN_REPLY * pool->block_size;
+    int before = cut_at(stable_end(pool, span->sequence), span->first, span->count);
+    int end = span->first + before, outdated = end - KEPT_IN_REPLY * pool->block_size;
     if (!uses_cache || end % pool->block_size != 0) return;
-    if (outdated > share->sequence->request.prompt_count)
+    if (outdated > span->sequence->request.prompt_count)
         states_forget(&pool->states, snapshot_after(pool, table, outdated));
     int32_t *keeper = snapshot_after(pool, table, end);
     if (*keeper || pool->states.free_count == 0) return;
-    share->states.snapshot = table->written_snapshot = states_take(&pool->states, keeper);
-    share->states.tail = share->count - before;
+    span->states.snapshot = table->written_snapshot = states_take(&pool->states, keeper);
+    span->states.tail = span->count - before;
 }
 
-bool recurrence_leaves_snapshot_for(const Share *share, const Sequence *other, int skippable) {
-    const Sequence *owner = share->sequence;
-    int end = share->first + share->count - share->states.tail;
-    return share->states.snapshot && end > other->computed && end <= skippable &&
+bool recurrence_leaves_snapshot_for(const ScheduledSpan *span, const Sequence *other, int skippable) {
+    const Sequence *owner = span->sequence;
+    int end = span->first + span->count - span->states.tail;
+    return span->states.snapshot && end > other->computed && end <= skippable &&
            end <= (int)owner->tokens.count && owner->table.scope == other->table.scope &&
            memcmp(owner->tokens.items, other->tokens.items, end * sizeof(int32_t)) == 0;
 }

@@ -33,7 +33,7 @@ static bool awaits_token(const Scheduler *scheduler, const Sequence *sequence) {
     return sequence->unknown > 0 && is_pipelined(scheduler);
 }
 
-static Shares *newest_step(Scheduler *scheduler) {
+static ScheduledSpans *newest_step(Scheduler *scheduler) {
     return &scheduler->steps[(scheduler->oldest_step + scheduler->step_count - 1) % scheduler->most_steps];
 }
 
@@ -154,10 +154,10 @@ static bool next_block_is_coming(const Scheduler *scheduler, const Sequence *seq
     int end = (sequence->table.cached_count + 1) * scheduler->limits.block_size;
     if (!uses_cache(scheduler, sequence) || end > skippable(sequence)) return false;
     for (size_t i = 0; i < scheduler->chosen.count; i++) {
-        const Share *share = &scheduler->chosen.items[i];
-        if (recurrence_leaves_snapshot_for(share, sequence, skippable(sequence))) return true;
-        if (has_states(scheduler) || share->first >= end || share->first + share->count < end) continue;
-        const Sequence *other = share->sequence;
+        const ScheduledSpan *span = &scheduler->chosen.items[i];
+        if (recurrence_leaves_snapshot_for(span, sequence, skippable(sequence))) return true;
+        if (has_states(scheduler) || span->first >= end || span->first + span->count < end) continue;
+        const Sequence *other = span->sequence;
         if (other->table.cached_count == sequence->table.cached_count && end <= (int)other->tokens.count &&
             blocks_next_alike(&scheduler->pool, &sequence->table, sequence->tokens.items, &other->table,
                               other->tokens.items))
@@ -171,21 +171,20 @@ static bool next_block_is_coming(const Scheduler *scheduler, const Sequence *seq
 static void choose(Scheduler *scheduler, Sequence *sequence) {
     bool has_streams = scheduler->chosen.count > 0 && scheduler->chosen.items[0].count == 1;
     int most = has_streams ? pace_chunk(scheduler->budget, sequence->computed) : scheduler->budget;
-    Share share = {sequence, sequence->computed, .count = MIN(sequence_tokens_left(sequence), most)};
+    ScheduledSpan span = {sequence, sequence->computed, .count = MIN(sequence_tokens_left(sequence), most)};
     if (has_states(scheduler))
-        share.count =
-            recurrence_cut(&scheduler->pool, sequence, share.count, uses_cache(scheduler, sequence));
+        span.count = recurrence_cut(&scheduler->pool, sequence, span.count, uses_cache(scheduler, sequence));
     int unscored = sequence_unscored(sequence);
-    if (unscored > 0 && share.first < sequence->scored) {
+    if (unscored > 0 && span.first < sequence->scored) {
         // It was preempted. Only an entry's first tokens can be scored, so end where the scores resume.
-        share.count = MIN(share.count, sequence->scored - share.first);
+        span.count = MIN(span.count, sequence->scored - span.first);
     } else {
-        share.scored_count = MIN(share.count, unscored);
+        span.scored_count = MIN(span.count, unscored);
     }
-    share.draws = share.first + share.count == sequence_length(sequence);
-    if (has_states(scheduler)) recurrence_place(&scheduler->pool, &share, uses_cache(scheduler, sequence));
-    scheduler->budget -= share.count;
-    ARRAY_PUSH(&scheduler->chosen, share);
+    span.draws = span.first + span.count == sequence_length(sequence);
+    if (has_states(scheduler)) recurrence_place(&scheduler->pool, &span, uses_cache(scheduler, sequence));
+    scheduler->budget -= span.count;
+    ARRAY_PUSH(&scheduler->chosen, span);
 }
 
 // False if the sequence itself had to go. The others that go are younger, so none is chosen yet.
@@ -259,14 +258,14 @@ static void count_step(EngineLoad *totals, size_t tokens) {
 }
 
 // Counts the step's work as done.
-static void run_ahead(Scheduler *scheduler, const Shares *step) {
+static void run_ahead(Scheduler *scheduler, const ScheduledSpans *step) {
     int draw_count = 0;
-    for (const Share *share = step->items; share < step->items + step->count; share++) {
-        Sequence *sequence = share->sequence;
+    for (const ScheduledSpan *span = step->items; span < step->items + step->count; span++) {
+        Sequence *sequence = span->sequence;
         sequence->holders++;
-        sequence->computed += share->count;
-        sequence->scored += share->scored_count;
-        if (share->draws) {
+        sequence->computed += span->count;
+        sequence->scored += span->scored_count;
+        if (span->draws) {
             sequence->unknown++;
             sequence->draw_index = draw_count++;
         }
@@ -279,12 +278,12 @@ static void run_ahead(Scheduler *scheduler, const Shares *step) {
 static void take_back_postponed_draws(Scheduler *scheduler) {
     if (!scheduler->just_masked) return;
     scheduler->just_masked = false;
-    const Shares *step = newest_step(scheduler);
-    for (const Share *share = step->items; share < step->items + step->count; share++) {
-        if (!share->postponed) continue;
-        share->sequence->unknown--;
-        share->sequence->computed -= share->sequence->state == SEQUENCE_RUNNING;
-        recurrence_undo(share->sequence);
+    const ScheduledSpans *step = newest_step(scheduler);
+    for (const ScheduledSpan *span = step->items; span < step->items + step->count; span++) {
+        if (!span->postponed) continue;
+        span->sequence->unknown--;
+        span->sequence->computed -= span->sequence->state == SEQUENCE_RUNNING;
+        recurrence_undo(span->sequence);
     }
 }
 
@@ -292,12 +291,12 @@ bool scheduler_plan(Scheduler *scheduler, Plan *plan, double now) {
     take_back_postponed_draws(scheduler);
     if (scheduler->step_count == scheduler->most_steps || scheduler->owes_masks) return false;
     choose_step(scheduler, now);
-    const Shares *chosen = &scheduler->chosen;
+    const ScheduledSpans *chosen = &scheduler->chosen;
     if (chosen->count == 0) return false;
 
     scheduler->step_count++;
     scheduler->has_rivals = is_pipelined(scheduler) && (int)chosen->count < scheduler->running_count;
-    Shares *step = newest_step(scheduler);
+    ScheduledSpans *step = newest_step(scheduler);
     for (size_t i = 0; i < chosen->count; i++) {
         if (chosen->items[i].count == 1) ARRAY_PUSH(step, chosen->items[i]);
     }
@@ -306,7 +305,7 @@ bool scheduler_plan(Scheduler *scheduler, Plan *plan, double now) {
     }
     plan_write(plan, step, scheduler->limits.block_size, &scheduler->biases);
     scheduler->owes_masks = plan->masks_follow;
-    mask_table_write(&scheduler->masks, plan->masks_follow ? &(Shares){0} : step, &plan->masks);
+    mask_table_write(&scheduler->masks, plan->masks_follow ? &(ScheduledSpans){0} : step, &plan->masks);
     run_ahead(scheduler, step);
     count_step(&scheduler->totals, plan->tokens.count);
     return true;
@@ -323,23 +322,23 @@ bool scheduler_mask(Scheduler *scheduler, Masks *masks) {
 
 // Recording its outcome.
 
-static void record_progress(Scheduler *scheduler, const Share *share) {
-    Sequence *sequence = share->sequence;
-    int end = share->first + share->count - share->postponed;
+static void record_progress(Scheduler *scheduler, const ScheduledSpan *span) {
+    Sequence *sequence = span->sequence;
+    int end = span->first + span->count - span->postponed;
     if (end <= sequence->reached) return;
     sequence->reached = end;
     sequence->strikes = scheduler->failures = 0;
     if (scheduler->suspect == sequence) scheduler->suspect = NULL;
 }
 
-static void record_prompt_scores(Scheduler *scheduler, const Share *share, const Score *scores) {
-    Sequence *sequence = share->sequence;
-    for (int i = 0; i < share->scored_count && sequence->state != SEQUENCE_FINISHED; i++) {
+static void record_prompt_scores(Scheduler *scheduler, const ScheduledSpan *span, const Score *scores) {
+    Sequence *sequence = span->sequence;
+    for (int i = 0; i < span->scored_count && sequence->state != SEQUENCE_FINISHED; i++) {
         if (isnan(scores[i].logprob)) {
             finish_bare(scheduler, sequence, FINISH_ERROR, NOT_FINITE);
             return;
         }
-        int position = share->first + i + 1;
+        int position = span->first + i + 1;
         events_add(&scheduler->events, sequence, sequence->tokens.items[position], &scores[i])->in_prompt =
             true;
         if (position + 1 == sequence->request.prompt_count + sequence->request.max_tokens)
@@ -365,7 +364,7 @@ static void record_token(Scheduler *scheduler, Sequence *sequence, int32_t token
 }
 
 static void retire_oldest_step(Scheduler *scheduler) {
-    Shares *step = &scheduler->steps[scheduler->oldest_step];
+    ScheduledSpans *step = &scheduler->steps[scheduler->oldest_step];
     while (step->count > 0) sequence_drop(step->items[--step->count].sequence);
     scheduler->oldest_step = (scheduler->oldest_step + 1) % scheduler->most_steps;
     scheduler->step_count--;
@@ -374,21 +373,21 @@ static void retire_oldest_step(Scheduler *scheduler) {
 void scheduler_record(Scheduler *scheduler, const Outcome *outcome) {
     INVARIANT(scheduler->step_count > 0);
     take_back_postponed_draws(scheduler);
-    const Shares *step = &scheduler->steps[scheduler->oldest_step];
+    const ScheduledSpans *step = &scheduler->steps[scheduler->oldest_step];
     size_t prompt_scores = 0, draws = 0, draw_scores = 0; // how many of each are used up
-    for (const Share *share = step->items; share < step->items + step->count; share++) {
-        record_progress(scheduler, share);
-        if (share->scored_count > 0) {
-            INVARIANT(prompt_scores + share->scored_count <= outcome->prompt_scores.count);
-            record_prompt_scores(scheduler, share, &outcome->prompt_scores.items[prompt_scores]);
-            prompt_scores += share->scored_count;
+    for (const ScheduledSpan *span = step->items; span < step->items + step->count; span++) {
+        record_progress(scheduler, span);
+        if (span->scored_count > 0) {
+            INVARIANT(prompt_scores + span->scored_count <= outcome->prompt_scores.count);
+            record_prompt_scores(scheduler, span, &outcome->prompt_scores.items[prompt_scores]);
+            prompt_scores += span->scored_count;
         }
-        if (share->draws) {
-            bool scored = share->sequence->request.top_logprobs >= 0;
+        if (span->draws) {
+            bool scored = span->sequence->request.top_logprobs >= 0;
             INVARIANT(draws < outcome->drawn.count && draw_scores + scored <= outcome->drawn_scores.count);
             const Score *score = scored ? &outcome->drawn_scores.items[draw_scores++] : NULL;
             int32_t token = outcome->drawn.items[draws++];
-            if (!share->postponed) record_token(scheduler, share->sequence, token, score);
+            if (!span->postponed) record_token(scheduler, span->sequence, token, score);
         }
     }
     retire_oldest_step(scheduler);
@@ -398,10 +397,10 @@ void scheduler_record(Scheduler *scheduler, const Outcome *outcome) {
 
 // Undoes what run_ahead counted for good. The rest goes with the sequences' blocks.
 static void take_back_oldest_step(Scheduler *scheduler) {
-    const Shares *step = &scheduler->steps[scheduler->oldest_step];
-    for (const Share *share = step->items; share < step->items + step->count; share++) {
-        share->sequence->scored -= share->scored_count;
-        share->sequence->unknown -= share->draws && !share->postponed;
+    const ScheduledSpans *step = &scheduler->steps[scheduler->oldest_step];
+    for (const ScheduledSpan *span = step->items; span < step->items + step->count; span++) {
+        span->sequence->scored -= span->scored_count;
+        span->sequence->unknown -= span->draws && !span->postponed;
     }
     retire_oldest_step(scheduler);
 }

@@ -17,10 +17,10 @@ typedef struct {
     int running_biases; // of those that run, so that any step's fit the table
     BiasTable biases;
     MaskTable masks;
-    EngineLoad totals;      // its counters
-    Shares chosen;          // for the plan being made
-    int budget;             // tokens that it still has room for
-    Shares steps[MAX_GPUS]; // the first `most_steps` are a ring of those in flight
+    EngineLoad totals;              // its counters
+    ScheduledSpans chosen;          // for the plan being made
+    int budget;                     // tokens that it still has room for
+    ScheduledSpans steps[MAX_GPUS]; // the first `most_steps` are a ring of those in flight
     int oldest_step, step_count, most_steps;
     bool owes_masks;   // to the newest of them
     bool has_rivals;   // which leaves running sequences to other steps

@@ -50,9 +50,9 @@ typedef struct {
     bool draws;
     bool postponed; // it got no mask, so its draw is thrown away and made again in a later step
     StateSlots states;
-} Share;
+} ScheduledSpan;
 
-typedef ARRAY(Share) Shares;
+typedef ARRAY(ScheduledSpan) ScheduledSpans;
 
 // The caller of sequence_new is its first holder. The last holder's call frees it.
 void sequence_drop(Sequence *sequence);

@@ -47,13 +47,14 @@ bool rank_groups_open(RankGroups *groups, Channel *channel, const Assignment *as
     return groups->peers.comm != NULL;
 }
 
-static void describe_routes(const Peers *peers, Report *report) {
-    Buffer routes = {0};
-    if (peers->comm) comm_describe(peers->comm, &routes);
+static void describe_transports(const Peers *peers, Report *report) {
+    Buffer transports = {0};
+    if (peers->comm) comm_describe(peers->comm, &transports);
     if (peers->handoff)
-        buffer_printf(&routes, "%s%s between stages", peers->comm ? ", and by " : "", peers->handoff->name);
-    SET_FACT_TEXT(report->routes, buffer_str(&routes));
-    buffer_free(&routes);
+        buffer_printf(&transports, "%s%s between stages", peers->comm ? ", and by " : "",
+                      peers->handoff->name);
+    SET_FACT_TEXT(report->transports, buffer_str(&transports));
+    buffer_free(&transports);
 }
 
 bool rank_groups_try(RankGroups *groups, const Assignment *assignment, Device *device, CommPath trial,
@@ -69,7 +70,7 @@ bool rank_groups_try(RankGroups *groups, const Assignment *assignment, Device *d
     *report = (Report){.result = outcome.result};
     memcpy(report->microseconds, outcome.microseconds, sizeof report->microseconds);
     error_set(&report->error, "%s", outcome.detail);
-    if (outcome.result == TRIAL_PASSED) describe_routes(peers, report);
+    if (outcome.result == TRIAL_PASSED) describe_transports(peers, report);
     return outcome.result == TRIAL_PASSED;
 }
 

@@ -5,7 +5,7 @@
 #include "kernels/cpu/vector.h"
 
 // The softmax takes this many positions at a time, counted from the first that a token sees.
-enum { STRETCH = 16 * TILE_COLUMNS };
+enum { TILE_KEYS = 16 * TILE_COLUMNS };
 
 static Pages pages_of(const Attention *attention, int block_size) {
     return (Pages){attention->cache, block_size, attention->head_size, attention->fp8_cache};
@@ -65,22 +65,22 @@ INLINED void softmax_extend(Softmax *softmax, float *scores, int count, int size
     for (int i = 0; i < count; i++) best = MAX(best, scores[i]);
     for (int i = 0; i < count; i++) scores[i] = expf(scores[i] - best);
     for (int i = 0; i < count; i++) total += scores[i];
-    float fade = expf(softmax->best - best);
+    float correction = expf(softmax->best - best);
     softmax->best = best;
-    softmax->total = softmax->total * fade + total;
-    for (int i = 0; i < size; i += LANES) *(Floats *)(softmax->sum + i) *= fade;
+    softmax->total = softmax->total * correction + total;
+    for (int i = 0; i < size; i += LANES) *(Floats *)(softmax->sum + i) *= correction;
 }
 
 // Adds the weighted values. `heads` is a constant, as in dot_tile_of.
-INLINED void add_values(Softmax *softmax, int heads, float (*weights)[STRETCH], int count,
+INLINED void add_values(Softmax *softmax, int heads, float (*probabilities)[TILE_KEYS], int count,
                         const Bf16 *const *values, int size) {
     for (int at = 0; at < size; at += 2 * LANES) {
         Floats low[TILE_ROWS] = {0}, high[TILE_ROWS] = {0};
         for (int i = 0; i < count; i++) {
             const Bf16 *value = values[i] + at;
             UNROLLED for (int head = 0; head < heads; head++) {
-                low[head] += weights[head][i] * widen(value);
-                high[head] += weights[head][i] * widen(value + LANES);
+                low[head] += probabilities[head][i] * widen(value);
+                high[head] += probabilities[head][i] * widen(value + LANES);
             }
         }
         UNROLLED for (int head = 0; head < heads; head++) {
@@ -106,20 +106,21 @@ VECTORIZED static void attend_heads(Bf16 *out, const Heads *heads, const Attenti
         for (int i = 0; i < size; i += LANES) *(Floats *)(queries + head * size + i) = widen(query + i);
     }
     Pages pages = pages_of(attention, block_size);
-    Bf16 spare[STRETCH][2][MAX_HEAD_SIZE];
+    Bf16 spare[TILE_KEYS][2][MAX_HEAD_SIZE];
     Softmax softmax[TILE_ROWS];
     for (int head = 0; head < heads->count; head++) softmax[head] = (Softmax){.best = -INFINITY};
 
-    for (int first = attention->window ? MAX(0, end - attention->window) : 0; first < end; first += STRETCH) {
-        int count = MIN(STRETCH, end - first);
-        const Bf16 *keys[STRETCH], *values[STRETCH];
+    for (int first = attention->window ? MAX(0, end - attention->window) : 0; first < end;
+         first += TILE_KEYS) {
+        int count = MIN(TILE_KEYS, end - first);
+        const Bf16 *keys[TILE_KEYS], *values[TILE_KEYS];
         for (int i = 0; i < count; i++) {
             size_t page = page_of_keys(attention, heads->blocks[(first + i) >> shift], heads->kv_head);
             keys[i] = pages_load(&pages, page, (first + i) & (block_size - 1), spare[i][0]);
             values[i] = pages_load(&pages, page + 1, (first + i) & (block_size - 1), spare[i][1]);
         }
-        for (int i = count; i < STRETCH; i++) keys[i] = keys[count - 1]; // for a tile over the edge
-        float scores[TILE_ROWS][STRETCH];
+        for (int i = count; i < TILE_KEYS; i++) keys[i] = keys[count - 1]; // for a tile over the edge
+        float scores[TILE_ROWS][TILE_KEYS];
         for (int i = 0; i < count; i += TILE_COLUMNS) {
             TileRow dots[TILE_ROWS];
             dot_tile(dots, queries, heads->count, keys + i, size);

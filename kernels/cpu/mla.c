@@ -65,10 +65,10 @@ VECTORIZED static void attend_head(const TokenHead *head, const Attention *atten
             pages_load(pages, head->blocks[at / pages->block_size], at % pages->block_size, spare);
         float score = dot(query, cached, pages->size) * attention->scale, before = best;
         best = MAX(best, score);
-        float fade = expf(before - best), weight = expf(score - best);
-        total = total * fade + weight;
+        float correction = expf(before - best), probability = expf(score - best);
+        total = total * correction + probability;
         for (int j = 0; j < latent_size; j += LANES)
-            *(Floats *)(sum + j) = *(Floats *)(sum + j) * fade + weight * widen(cached + j);
+            *(Floats *)(sum + j) = *(Floats *)(sum + j) * correction + probability * widen(cached + j);
     }
     for (int i = 0; i < mla->value_size; i++) {
         float value = 0;
@@ -81,15 +81,15 @@ VECTORIZED static void attend_head(const TokenHead *head, const Attention *atten
 // Fills queries [rows, heads, nope_size + head_size] from the start of each row of `in`.
 static void make_queries(Device *device, Bf16 *queries, size_t size, const Bf16 *in, size_t stride, int rows,
                          const Mla *mla) {
-    size_t latent_size = mla->query_up.inputs;
-    if (latent_size == 0) {
+    size_t q_lora_rank = mla->query_up.inputs;
+    if (q_lora_rank == 0) {
         for (int row = 0; row < rows; row++)
             memcpy(queries + row * size, in + row * stride, size * sizeof(Bf16));
         return;
     }
-    Bf16 *normed = NEW(Bf16, rows * latent_size);
+    Bf16 *normed = NEW(Bf16, rows * q_lora_rank);
     for (int row = 0; row < rows; row++)
-        normalize(normed + row * latent_size, in + row * stride, (int)latent_size, &mla->query_norm);
+        normalize(normed + row * q_lora_rank, in + row * stride, (int)q_lora_rank, &mla->query_norm);
     cpu_gemm(device, queries, normed, rows, &mla->query_up);
     free(normed);
 }

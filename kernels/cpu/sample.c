@@ -57,14 +57,14 @@ static int32_t best_token(const float *logits, int vocabulary) {
     return token;
 }
 
-typedef enum { BY_COUNT, BY_PROBABILITY } Measure;
+typedef enum { BY_COUNT, BY_PROBABILITY } CutBy;
 
-static double weight_of(const Candidate *candidate, Measure measure) {
-    return measure == BY_COUNT ? 1 : expf(-candidate->depth);
+static double weight_of(const Candidate *candidate, CutBy cut_by) {
+    return cut_by == BY_COUNT ? 1 : expf(-candidate->depth);
 }
 
 // The smallest key such that the candidates up to it weigh `wanted`, found one digit at a time.
-static int32_t key_that_holds(const Candidate *candidates, int count, Measure measure, double wanted) {
+static int32_t key_that_holds(const Candidate *candidates, int count, CutBy cut_by, double wanted) {
     enum { DIGIT_BITS = 11, DIGITS = 1 << DIGIT_BITS };
     _Static_assert(DIGITS * DIGITS == DEPTH_KEYS, "a key has two digits");
     int32_t key = 0;
@@ -72,7 +72,7 @@ static int32_t key_that_holds(const Candidate *candidates, int count, Measure me
         double weights[DIGITS] = {0};
         for (int i = 0; i < count; i++) {
             int32_t digit = (candidates[i].key >> shift) - (key >> shift);
-            if (digit >= 0 && digit < DIGITS) weights[digit] += weight_of(&candidates[i], measure);
+            if (digit >= 0 && digit < DIGITS) weights[digit] += weight_of(&candidates[i], cut_by);
         }
         int digit = 0;
         while (digit < DIGITS - 1 && weights[digit] < wanted) wanted -= weights[digit++];
@@ -82,8 +82,8 @@ static int32_t key_that_holds(const Candidate *candidates, int count, Measure me
 }
 
 // Drops the deepest candidates while the rest weigh `wanted`, and returns how many are left.
-static int keep_likeliest(Candidate *candidates, int count, Measure measure, double wanted) {
-    int32_t last_key = key_that_holds(candidates, count, measure, wanted);
+static int keep_likeliest(Candidate *candidates, int count, CutBy cut_by, double wanted) {
+    int32_t last_key = key_that_holds(candidates, count, cut_by, wanted);
     int kept = 0;
     for (int i = 0; i < count; i++) {
         if (candidates[i].key <= last_key) candidates[kept++] = candidates[i];

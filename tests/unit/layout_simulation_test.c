@@ -56,15 +56,15 @@ static int about(User *user, int mean) {
 }
 
 static int choose_engine(const World *world, const Sequence *sequence) {
-    Candidate candidates[MOST];
+    ReplicaLoad loads[MOST];
     for (int i = 0; i < world->work.engines; i++) {
         const Scheduler *scheduler = &world->engines[i].scheduler;
-        candidates[i] = (Candidate){scheduler->running_count + scheduler->waiting_count,
-                                    scheduler_count_cached(scheduler, sequence)};
+        loads[i] = (ReplicaLoad){scheduler->running_count + scheduler->waiting_count,
+                                 scheduler_count_cached(scheduler, sequence)};
     }
     return world->work.round_robin
                ? (int)(world->requests % world->work.engines)
-               : route(candidates, world->work.engines, (int)sequence->tokens.count, world->requests);
+               : route(loads, world->work.engines, (int)sequence->tokens.count, world->requests);
 }
 
 static void ask(World *world, User *user) {

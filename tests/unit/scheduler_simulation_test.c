@@ -291,16 +291,16 @@ static void run_received(World *world) {
     run_plan(&world->runner, &world->received);
 }
 
-static const Shares *newest_step(const Scheduler *scheduler) {
+static const ScheduledSpans *newest_step(const Scheduler *scheduler) {
     return &scheduler->steps[(scheduler->oldest_step + scheduler->step_count - 1) % scheduler->most_steps];
 }
 
-// Whether the share computes the sequence's next token, for it or for the cache.
-static bool works_for(const Share *share, const Sequence *sequence) {
-    const Sequence *owner = share->sequence;
+// Whether the span computes the sequence's next token, for it or for the cache.
+static bool works_for(const ScheduledSpan *span, const Sequence *sequence) {
+    const Sequence *owner = span->sequence;
     int next = sequence->computed;
     return owner == sequence ||
-           (next < share->first + share->count && next < (int)owner->tokens.count &&
+           (next < span->first + span->count && next < (int)owner->tokens.count &&
             next < (int)sequence->tokens.count && owner->table.scope == sequence->table.scope &&
             digest_of(owner->tokens.items, next + 1) == digest_of(sequence->tokens.items, next + 1));
 }
@@ -308,13 +308,13 @@ static bool works_for(const Share *share, const Sequence *sequence) {
 // Requests are admitted in order of arrival, as `audit` checks, so none starves if the oldest is in every
 // step, or in a pipeline waits for its token. Only a suspect comes before it, and then runs alone.
 static void check_fairness(const Scheduler *scheduler) {
-    const Shares *step = newest_step(scheduler);
+    const ScheduledSpans *step = newest_step(scheduler);
     const Sequence *oldest = TAILQ_FIRST(&scheduler->running);
     bool served = oldest->computed == sequence_goal(oldest) && oldest->holders > 1;
     served |= scheduler->limits.stages > 1 && oldest->unknown > 0;
-    for (const Share *share = step->items; share < step->items + step->count; share++) {
-        served |= works_for(share, oldest);
-        if (share->sequence != scheduler->suspect && share->sequence->strikes < STRIKES_TO_ISOLATE) continue;
+    for (const ScheduledSpan *span = step->items; span < step->items + step->count; span++) {
+        served |= works_for(span, oldest);
+        if (span->sequence != scheduler->suspect && span->sequence->strikes < STRIKES_TO_ISOLATE) continue;
         CHECK(step->count == 1 && scheduler->step_count == 1);
         served = true;
     }
@@ -327,7 +327,7 @@ static void plan_step(World *world) {
         CHECK((idle || world->limits.stages > 1) && world->received.masks_follow);
         masks_decode(masks_encode(&world->message, &world->masks), &world->received.masks);
         totals.late_masks++;
-        const Shares *step = newest_step(&world->scheduler);
+        const ScheduledSpans *step = newest_step(&world->scheduler);
         for (size_t i = 0; i < step->count; i++) {
             totals.postponed_draws += step->items[i].postponed;
             totals.undone_states += step->items[i].postponed && step->items[i].states.to;

@@ -68,7 +68,7 @@ __device__ void copy_positions(KeysAndValues<D, KEYS> &tile, int first_row, cons
 // The same from a cache in FP8.
 template <int D, int KEYS>
 struct Fp8Positions {
-    Fp8Rows<D, KEYS> keys, values;
+    Fp8CacheRows<D, KEYS> keys, values;
 
     __device__ void fetch(const Attention &attention, const Batch &batch, int first_block, int kv_head,
                           int first_position, int end, Reuse reuse = Reuse::LIKELY) {

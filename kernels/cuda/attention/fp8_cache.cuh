@@ -77,7 +77,7 @@ inline __device__ Fp8Cache fp8_cache_of(const Attention &attention, const Batch 
 
 // One warp's rows of such a cache in shared memory, padded with zeros to D values.
 template <int D, int ROWS>
-struct Fp8Rows : SharedRows<D / 2, ROWS> {
+struct Fp8CacheRows : SharedRows<D / 2, ROWS> {
     static constexpr int CHUNKS = D / FP8_CHUNK;
     float scales[ROWS];
 

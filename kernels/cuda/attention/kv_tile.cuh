@@ -79,7 +79,7 @@ struct Fp8Tile : Fp8Positions<D, KEYS> {
     static_assert(HALF_SHRINK * HALF_SHRINK == FP8_SHRINK, "the outputs make up for the rest");
 
     __device__ void insert(bool is_value, int row, int chunk, Stored stored) {
-        Fp8Rows<D, KEYS> &rows = is_value ? this->values : this->keys;
+        Fp8CacheRows<D, KEYS> &rows = is_value ? this->values : this->keys;
         rows.eight(row, chunk) = stored.values;
         if (chunk == 0) rows.scales[row] = stored.scale;
     }

@@ -12,16 +12,16 @@ constexpr int KEYS = MLA_TILE_KEYS, STAGES = 2, SLICES = 4;
 // A warp's slice of a key, in chunks, and of a value.
 constexpr int WARP_KEY_CHUNKS = MLA_ROW_SIZE / CHUNK / SLICES, WARP_VALUES = MLA_LATENT_SIZE / SLICES;
 using Softmax = OnlineSoftmax<WARP_VALUES, 1>;
-using Tile = SharedRows<MLA_ROW_SIZE, KEYS>;
+using LatentTile = SharedRows<MLA_ROW_SIZE, KEYS>;
 
 template <int ROW_TILES, bool IS_FP8_>
 struct MlaBlock {
     static constexpr bool IS_FP8 = IS_FP8_;
     static constexpr int ROWS = 16 * ROW_TILES, WARPS = SLICES * ROW_TILES, WARP_KEYS = KEYS / WARPS;
     static constexpr int THREADS = WARPS * WARP;
-    Tile tiles[IS_FP8 ? 1 : STAGES];
+    LatentTile tiles[IS_FP8 ? 1 : STAGES];
     float4 scores[WARPS][KEYS / 8][WARP];
-    Fp8Rows<MLA_ROW_SIZE, WARP_KEYS> fetched[IS_FP8 ? STAGES : 1][IS_FP8 ? WARPS : 1];
+    Fp8CacheRows<MLA_ROW_SIZE, WARP_KEYS> fetched[IS_FP8 ? STAGES : 1][IS_FP8 ? WARPS : 1];
 
     // Each warp starts copying its share of a tile. Positions past the query tile's last become zeros.
     __device__ void fetch(const MlaJob &job, const QueryTile &q_tile, int key, int stage, Reuse reuse) {
@@ -40,9 +40,9 @@ struct MlaBlock {
                 if (row == first_new && row < count) pdl_wait();
                 const Bf16 *from = cache_row(job.attention, __shfl_sync(ALL_LANES, own, row));
 #pragma unroll
-                for (int i = 0; i < Tile::CHUNKS; i += WARP) {
+                for (int i = 0; i < LatentTile::CHUNKS; i += WARP) {
                     const int chunk = i + lane_id();
-                    if (chunk < Tile::CHUNKS)
+                    if (chunk < LatentTile::CHUNKS)
                         cp_async_16(tiles[stage].at(first + row, chunk), from + chunk * CHUNK,
                                     row < count && chunk * CHUNK < job.attention.head_size, reuse);
                 }
@@ -53,7 +53,7 @@ struct MlaBlock {
 
     // All warps that share the rows get the same bits.
     __device__ void score(float (&accumulator)[KEYS / 8][4], const uint4 (&queries)[WARP_KEY_CHUNKS / 2],
-                          Tile &tile) {
+                          LatentTile &tile) {
 #pragma unroll
         for (int k = 0; k < WARP_KEY_CHUNKS / 2; k++)
             mma_nt(accumulator, queries[k], tile, warp_id() % SLICES * WARP_KEY_CHUNKS + 2 * k);
@@ -122,7 +122,7 @@ static __device__ Softmax attend_q_tile(Block &block, const MlaJob &job, const T
     Softmax softmax;
 #pragma unroll 1
     for (int key = q_tile.begin, stage = 0; key < q_tile.end; key += KEYS, stage ^= 1) {
-        Tile &tile = block.tiles[Block::IS_FP8 ? 0 : stage];
+        LatentTile &tile = block.tiles[Block::IS_FP8 ? 0 : stage];
         cp_async_wait<STAGES - 1>();
         if constexpr (Block::IS_FP8) {
             __syncwarp();
