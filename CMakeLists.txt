@@ -20,7 +20,7 @@ find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS C)
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET libcjson libcurl libpcre2-8 libutf8proc libuv)
-# Small, and only for --config and for several nodes, so they are linked in where that is possible.
+# Small, and only for --config, downloads and several nodes, so they are linked in where that is possible.
 pkg_check_modules(YAML REQUIRED yaml-0.1)
 find_library(YAML_LIBRARY NAMES libyaml.a yaml HINTS ${YAML_LIBRARY_DIRS} REQUIRED)
 pkg_check_modules(SODIUM REQUIRED libsodium)
@@ -70,9 +70,9 @@ add_layer(base PkgConfig::LIBRARIES Threads::Threads OpenMP::OpenMP_C m ${CMAKE_
 add_layer(kernels base)
 add_layer(comm kernels)
 add_layer(text base OpenMP::OpenMP_C)
-add_layer(models comm text)
-add_layer(engine models ${SODIUM_LIBRARY})
-target_include_directories(engine SYSTEM PRIVATE ${SODIUM_INCLUDE_DIRS})
+add_layer(models comm text ${SODIUM_LIBRARY})
+target_include_directories(models SYSTEM PUBLIC ${SODIUM_INCLUDE_DIRS})
+add_layer(engine models)
 add_layer(server engine llhttp ${YAML_LIBRARY})
 target_include_directories(server SYSTEM PRIVATE ${YAML_INCLUDE_DIRS})
 

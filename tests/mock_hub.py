@@ -1,6 +1,7 @@
 """A Hugging Face hub on loopback, with a storage host for the weights and faults to order."""
 
 import hashlib
+import json
 import threading
 from collections import defaultdict
 from dataclasses import dataclass
@@ -85,7 +86,10 @@ class Handler(BaseHTTPRequestHandler):
             Request(self.server.role, self.command, parts[-1], self.offset, self.headers["Authorization"])
         )
         if self.hub.outages:
-            self.answer(self.hub.outages.pop(0))
+            self.answer(self.hub.outages.pop(0), self.hub.outage_headers)
+        elif parts[0] == "api":
+            siblings = [{"rfilename": name} for name in self.hub.listed]
+            self.answer(200 if siblings else 404, body=json.dumps({"siblings": siblings}).encode())
         elif parts[0] == "files":
             self.send_or_fail(parts[2], self.hub.commits[parts[1]][parts[2]], {"X-Repo-Commit": parts[1]})
         else:
@@ -113,6 +117,8 @@ class MockHub:
         self.is_mirror = False  # no redirects, and a bare 404
         self.requests = []
         self.outages = []  # statuses that answer the next requests
+        self.outage_headers = {}
+        self.listed = []  # the names in its list of files; without any it has no list
         self.forced_headers = {}
         self.faults = defaultdict(list)  # by file: functions of (handler, body) that answer its next GETs
         self.release = threading.Event()  # ends a stall

@@ -185,6 +185,17 @@ def test_a_plain_mirror_serves(hub, user):
     assert "it has no tokenizer.json" in user.refusal(revision="bare")
 
 
+def test_a_mirror_that_fails_to_find_a_file_is_found_out(hub, user):
+    hub.is_mirror = True
+    hub.publish({name: body for name, body in MODEL.items() if name != "generation_config.json"})
+    hub.listed = [*MODEL]
+    assert "lists generation_config.json but answers HTTP 404" in user.refusal()
+    hub.listed = []
+    for env in {}, {"HF_HUB_OFFLINE": "1"}:
+        user.download(env=env)
+        assert "without generation_config.json, though the model may have one" in user.log
+
+
 def test_a_deleted_blob_comes_again(user):
     user.download()
     user.blob.unlink()
@@ -289,6 +300,64 @@ def test_a_leftover_is_judged_by_its_size(hub, user, left, offsets):
     assert hub.storage_offsets(SINGLE) == offsets
 
 
+DAMAGED = {
+    "a hole": BODY[:1000] + bytes(5000) + BODY[6000:9000],
+    "zeros at its end": BODY[:-8192] + bytes(8192),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGED)
+def test_a_damaged_leftover_is_replaced(user, kind):
+    user.partial.parent.mkdir(parents=True)
+    user.partial.write_bytes(DAMAGED[kind])
+    assert contents(user.download()) == MODEL and "SHA-256" in user.log
+
+
+def test_a_leftover_of_another_tool_is_not_used_without_a_hash(hub, user):
+    user.download(files=CONFIG | TOKENIZER)
+    hub.forced_headers = {"X-Linked-Etag": '"opaque"'}
+    user.partial.with_name("opaque.incomplete").write_bytes(DAMAGED["a hole"])
+    assert contents(user.download()) == MODEL
+
+
+def test_damaged_bytes_never_enter_the_cache(hub, user):
+    def damage(handler, body):
+        handler.send_file(DAMAGED["zeros at its end"])
+
+    hub.faults[SINGLE] = [damage] * 3
+    assert f"{SINGLE} does not have the SHA-256 that the hub lists" in user.refusal()
+    assert not user.blob.exists() and not user.partial.exists()
+    assert contents(user.download()) == MODEL
+
+
+@pytest.mark.parametrize("headers", [{"RateLimit": '"resolvers";r=0;t=1'}, {"Retry-After": 2}], ids=str)
+def test_a_rate_limit_is_waited_out(hub, user, headers):
+    hub.outages, hub.outage_headers = [429], headers
+    start = time.monotonic()
+    assert contents(user.download()) == MODEL
+    assert time.monotonic() - start >= 2 and "trying again in 2 s" in user.log
+
+
+def test_a_wait_of_hours_is_refused(hub, user):
+    hub.outages, hub.outage_headers = [429], {"Retry-After": 7200}
+    assert "HTTP 429 for config.json, and asks for a wait of 7200 s" in user.refusal()
+
+
+def test_a_lock_is_respected_while_its_holder_writes_under_any_name(hub, user):
+    user.download(files=CONFIG)
+    theirs = user.blob.with_suffix(".1a2b3c4d.incomplete")
+    with open(user.cache / ".locks" / user.repo.name / f"{user.blob.name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        process = user.start(env={"HF_HUB_DOWNLOAD_TIMEOUT": "1"})
+        with open(theirs, "wb", buffering=0) as file:
+            file.truncate(len(BODY))  # so it does not even grow
+            for start in range(0, len(BODY), len(BODY) // 40):  # for longer than a silent holder gets
+                file.write(BODY[start : start + len(BODY) // 40])
+                time.sleep(0.1)
+        theirs.rename(user.blob)
+    assert contents(user.finish(process)) == MODEL and hub.storage_offsets(SINGLE) == []
+
+
 def test_two_processes_download_once(hub, user):
     hub.faults[SINGLE] = [stall_after(1000)]
     first = user.start()
@@ -346,6 +415,19 @@ def test_a_download_too_large_for_the_disk_is_refused_at_once(hub, user):
     hub.forced_headers = {"X-Linked-Size": 2**44}
     assert "needs 16777216 MiB" in user.refusal(files=WEIGHTS)
     assert hub.storage_offsets(SINGLE) == []
+
+
+def test_a_file_that_only_xet_can_fetch_is_refused_at_once(hub, user):
+    hub.forced_headers = {"X-Linked-Size": 50_000_000_001}
+    assert f"{SINGLE} has over 50 GB" in user.refusal(files=WEIGHTS) and f"hf download {NAME}" in user.log
+    assert hub.storage_offsets(SINGLE) == []
+
+
+def test_a_revision_that_cannot_be_noted_is_warned_of(user):
+    user.repo.mkdir(parents=True)
+    (user.repo / "refs").touch()
+    assert contents(user.download()) == MODEL
+    assert "a start without the hub will not find this commit of 'main': cannot write" in user.log
 
 
 def test_a_failed_write_is_named_and_resumes(hub, user):

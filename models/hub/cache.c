@@ -1,5 +1,6 @@
 #include "models/hub/cache.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <stdio.h>
 #include <sys/stat.h>
@@ -7,7 +8,11 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "base/log.h"
+#include "base/map.h"
 #include "base/numbers.h"
+
+enum { SPARE_BYTES = 1 << 20 }; // for the links and the ref that follow a download
 
 bool hub_cache_write_failed(const char *path, Error *error) {
     const char *remedy = errno == ENOSPC || errno == EDQUOT ? "free some space, or set" : "set";
@@ -16,12 +21,15 @@ bool hub_cache_write_failed(const char *path, Error *error) {
 }
 
 // Readers see the old contents or the new, never a part.
-static void try_to_replace(Arena *arena, char *path, const char *contents) {
+static bool replace(Arena *arena, char *path, const char *contents, Error *error) {
     const char *draft = str_format(arena, "%s.%d.tmp", path, (int)getpid());
     FILE *file = file_make_folders(path) ? fopen(draft, "we") : NULL;
-    if (!file) return;
+    if (!file) return hub_cache_write_failed(path, error);
     bool written = fputs(contents, file) >= 0;
-    if (fclose(file) != 0 || !written || rename(draft, path) != 0) unlink(draft);
+    if (fclose(file) == 0 && written && rename(draft, path) == 0) return true;
+    hub_cache_write_failed(path, error);
+    unlink(draft);
+    return false;
 }
 
 static char *ref_path(const HubRepo *repo, Arena *arena) {
@@ -61,8 +69,29 @@ const char *hub_cache_blob(const HubRepo *repo, Arena *arena, const HubFile *fil
     return str_format(arena, "%s/blobs/%s", repo->folder, file->etag);
 }
 
-const char *hub_cache_partial_blob(const HubRepo *repo, Arena *arena, const HubFile *file) {
-    return str_format(arena, "%s.incomplete", hub_cache_blob(repo, arena, file));
+const char *hub_cache_partial_blob(const HubRepo *repo, Arena *arena, const HubFile *file, bool has_lock) {
+    return str_format(arena, "%s%s.incomplete", hub_cache_blob(repo, arena, file),
+                      has_lock && hub_has_sha256(file) ? "" : ".lockstep");
+}
+
+HubActivity hub_cache_activity(const HubRepo *repo, const HubFile *file) {
+    HubActivity activity = {0};
+    Arena arena = {0};
+    DIR *blobs = opendir(str_format(&arena, "%s/blobs", repo->folder));
+    arena_free(&arena);
+    if (!blobs) return activity;
+    for (const struct dirent *entry; (entry = readdir(blobs));) {
+        Str name = str_from(entry->d_name);
+        struct stat status;
+        if (!str_starts_with(name, str_from(file->etag)) || !str_ends_with(name, STR(".incomplete")) ||
+            fstatat(dirfd(blobs), entry->d_name, &status, 0) != 0)
+            continue;
+        activity.largest = MAX(activity.largest, MIN(status.st_size, file->size));
+        activity.stamp +=
+            digest_bytes(status.st_size, (Str){(const char *)&status.st_mtim, sizeof status.st_mtim});
+    }
+    closedir(blobs);
+    return activity;
 }
 
 bool hub_cache_reserve(const HubRepo *repo, Arena *arena, int64_t bytes, Error *error) {
@@ -73,11 +102,11 @@ bool hub_cache_reserve(const HubRepo *repo, Arena *arena, int64_t bytes, Error *
     struct statvfs disk;
     if (statvfs(blobs, &disk) != 0 || disk.f_blocks == 0) return true; // some network disks do not tell
     double room = (double)disk.f_bavail * (double)disk.f_frsize;
-    if ((double)bytes <= room) return true;
+    if ((double)bytes + SPARE_BYTES <= room) return true;
     return error_set(error,
                      "the download needs %.0f MiB, but the disk of %s has %.0f MiB free; free some space, or "
                      "set HF_HOME to another folder",
-                     (double)bytes / MIB, repo->cache, room / MIB);
+                     (double)bytes / MIB, repo->cache, MAX(room - SPARE_BYTES, 0) / MIB);
 }
 
 bool hub_cache_link(const HubRepo *repo, Arena *arena, const char *commit, const HubFile *file,
@@ -91,10 +120,15 @@ bool hub_cache_link(const HubRepo *repo, Arena *arena, const char *commit, const
 }
 
 void hub_cache_note_absent(const HubRepo *repo, Arena *arena, const char *commit, const HubFile *file) {
-    try_to_replace(arena, absence_path(repo, arena, commit, file), "");
+    Error ignored;
+    replace(arena, absence_path(repo, arena, commit, file), "", &ignored);
 }
 
 void hub_cache_note_commit(const HubRepo *repo, Arena *arena, const char *commit) {
     const char *known = hub_cache_commit(repo, arena);
-    if (!known || strcmp(known, commit) != 0) try_to_replace(arena, ref_path(repo, arena), commit);
+    Error error;
+    if ((known && strcmp(known, commit) == 0) || replace(arena, ref_path(repo, arena), commit, &error))
+        return;
+    log_warning("a start without the hub will not find this commit of '%s': %s", repo->revision,
+                error.message);
 }

@@ -6,8 +6,11 @@
 
 #include "base/environment.h"
 #include "base/log.h"
+#include "base/numbers.h"
 
 enum { MOST_REDIRECTS = 10, FIRST_PAUSE_MS = 250, RECEIVE_BUFFER_BYTES = 512 << 10 };
+enum { LONGEST_WAIT_SECONDS = 15 * 60 }; // the hub's rate limits have windows of 5 minutes
+enum { LONGEST_LIST_BYTES = 16 << 20, ANY_SIZE = -1 };
 static const int64_t LARGEST_FILE_BYTES = INT64_C(1) << 44;
 
 // One request with its redirects. Headers are NULL until they come.
@@ -16,8 +19,8 @@ typedef struct {
     const HubFile *file;
     const char *origin; // of the server that answered last
     long status;
-    const char *etag, *content_length, *content_range, *error_code; // of the last answer
-    const char *commit, *linked_etag, *linked_size;                 // a redirect may carry these
+    const char *etag, *content_length, *content_range, *error_code, *rate_limit; // of the last answer
+    const char *commit, *linked_etag, *linked_size;                              // a redirect may carry these
 
     HubSink *sink;  // NULL asks for the headers alone
     void *context;  // the sink's
@@ -46,8 +49,16 @@ void hub_client_close(HubClient *client) {
 
 bool hub_client_back_off(HubClient *client, int failures, int attempts) {
     if (!client->may_retry || failures >= attempts) return false;
-    log_warning("%s; trying again", client->error.message);
-    uv_sleep((unsigned)FIRST_PAUSE_MS << (failures - 1));
+    long seconds = client->retry_seconds;
+    if (seconds > LONGEST_WAIT_SECONDS)
+        return error_set(&client->error, "%s, and asks for a wait of %ld s", client->error.message, seconds);
+    if (seconds > 0) {
+        log_warning("%s; trying again in %ld s, as it asks", client->error.message, seconds);
+        uv_sleep(1000 * (unsigned)seconds);
+    } else {
+        log_warning("%s; trying again", client->error.message);
+        uv_sleep((unsigned)FIRST_PAUSE_MS << (failures - 1));
+    }
     return true;
 }
 
@@ -101,6 +112,7 @@ static size_t on_header(char *data, size_t size, size_t count, void *context) {
     keep_header(request, line, "Content-Length:", &request->content_length);
     keep_header(request, line, "Content-Range:", &request->content_range);
     keep_header(request, line, "X-Error-Code:", &request->error_code);
+    keep_header(request, line, "RateLimit:", &request->rate_limit);
     keep_header(request, line, "X-Repo-Commit:", &request->commit);
     keep_header(request, line, "X-Linked-Etag:", &request->linked_etag);
     keep_header(request, line, "X-Linked-Size:", &request->linked_size);
@@ -123,7 +135,7 @@ static bool begin_body(Request *request) {
     request->has_begun = true;
     if (request->status == 200) {
         request->offset = 0;
-        return !request->content_length || parse_size(request->content_length) == size;
+        return size == ANY_SIZE || !request->content_length || parse_size(request->content_length) == size;
     }
     const char *range = str_format(&request->client->arena, "bytes %" PRId64 "-%" PRId64 "/%" PRId64,
                                    request->offset, size - 1, size);
@@ -132,7 +144,8 @@ static bool begin_body(Request *request) {
 
 static bool take_bytes(Request *request, Str bytes) {
     if (!request->has_begun && !begin_body(request)) return wrong_size(request);
-    request->is_too_long = request->offset + (int64_t)bytes.size > request->file->size;
+    int64_t most = request->file->size == ANY_SIZE ? LONGEST_LIST_BYTES : request->file->size;
+    request->is_too_long = request->offset + (int64_t)bytes.size > most;
     if (request->is_too_long) return wrong_size(request);
     request->offset += (int64_t)bytes.size;
     return request->sink(request->context, request->offset - (int64_t)bytes.size, bytes);
@@ -162,7 +175,8 @@ static bool exchange(Request *request, const char *url, bool with_token) {
     curl_easy_setopt(curl, CURLOPT_HEADERDATA, request);
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, on_body);
     curl_easy_setopt(curl, CURLOPT_WRITEDATA, request);
-    request->etag = request->content_length = request->content_range = request->error_code = NULL;
+    request->etag = request->content_length = request->content_range = request->error_code =
+        request->rate_limit = NULL;
     CURLcode result = curl_easy_perform(curl);
     curl_slist_free_all(headers);
     if (result == CURLE_OK || request->was_stopped) return !request->was_stopped;
@@ -175,13 +189,13 @@ static bool exchange(Request *request, const char *url, bool with_token) {
 }
 
 // Redirects are followed here and not by libcurl, so that the token goes to the endpoint's origin alone.
-static bool perform(Request *request, const char *revision) {
+static bool perform(Request *request, const char *url) {
     HubClient *client = request->client;
     client->may_retry = false;
+    client->retry_seconds = 0;
     const char *hub = origin_of(&client->arena, client->repo->endpoint);
     if (!hub)
         return error_set(&client->error, "HF_ENDPOINT must be a URL that starts with https:// or http://");
-    const char *url = file_url(client, revision, request->file->name);
     for (int redirects = 0; redirects <= MOST_REDIRECTS; redirects++) {
         request->origin = origin_of(&client->arena, url);
         if (!request->origin) return error_set(&client->error, "%s redirects to a URL that is not HTTP", hub);
@@ -200,6 +214,17 @@ static bool perform(Request *request, const char *revision) {
 
 static bool has_error_code(const Request *request, const char *code) {
     return request->error_code && strcmp(request->error_code, code) == 0;
+}
+
+// The hub sends `RateLimit: "resolvers";r=0;t=55` with every answer, where t counts the whole seconds until
+// the next window. Other servers send Retry-After.
+static long asked_wait(const Request *request) {
+    const char *reset =
+        request->status == 429 && request->rate_limit ? strstr(request->rate_limit, "t=") : NULL;
+    if (reset) return MIN(strtol(reset + strlen("t="), NULL, 10), INT32_MAX) + 1;
+    curl_off_t seconds = 0;
+    curl_easy_getinfo(request->client->curl, CURLINFO_RETRY_AFTER, &seconds);
+    return (long)seconds;
 }
 
 static bool explain_status(const Request *request) {
@@ -223,6 +248,7 @@ static bool explain_status(const Request *request) {
                          request->origin, status, remedy);
     }
     request->client->may_retry = status == 408 || status == 429 || status >= 500;
+    request->client->retry_seconds = asked_wait(request);
     return error_set(error, "%s answered HTTP %ld for %s", request->origin, status, request->file->name);
 }
 
@@ -238,6 +264,7 @@ static bool read_description(const Request *request, const char *revision, HubFi
     if (has_commit) snprintf(file->commit, sizeof file->commit, "%s", request->commit);
     if (request->status == 404 && (!request->error_code || has_error_code(request, "EntryNotFound"))) {
         file->state = HUB_FILE_ABSENT;
+        file->is_doubtful = !has_commit;
         // A mirror's bare 404 for a branch may as well mean that there is no such model.
         return has_commit || hub_is_commit(str_from(revision)) || explain_status(request);
     }
@@ -252,6 +279,7 @@ static bool read_description(const Request *request, const char *revision, HubFi
                          request->origin, file->name);
     }
     snprintf(file->etag, sizeof file->etag, "%.*s", STR_ARGS(etag));
+    file->is_in_storage = request->linked_size != NULL;
     file->state = HUB_FILE_REMOTE;
     return true;
 }
@@ -259,15 +287,37 @@ static bool read_description(const Request *request, const char *revision, HubFi
 bool hub_client_look_up(HubClient *client, const char *revision, HubFile *file, int attempts) {
     for (int failures = 1;; failures++) {
         Request request = {.client = client, .file = file};
-        if (perform(&request, revision) && read_description(&request, revision, file)) return true;
+        if (perform(&request, file_url(client, revision, file->name)) &&
+            read_description(&request, revision, file))
+            return true;
         if (!hub_client_back_off(client, failures, attempts)) return false;
     }
+}
+
+static bool append_bytes(void *buffer, int64_t offset, Str bytes) {
+    (void)offset;
+    buffer_append(buffer, bytes);
+    return true;
+}
+
+const Json *hub_client_list_files(HubClient *client, const char *commit) {
+    const HubRepo *repo = client->repo;
+    const char *url =
+        str_format(&client->arena, "%s/api/models/%s/revision/%s", repo->endpoint, repo->name, commit);
+    Buffer text = {0};
+    HubFile list = {.name = "the list of files", .size = ANY_SIZE};
+    Request request = {.client = client, .file = &list, .sink = append_bytes, .context = &text};
+    bool has_come = perform(&request, url) && text.size > 0;
+    const Json *model = has_come ? json_parse(&client->arena, buffer_str(&text), &client->error) : NULL;
+    buffer_free(&text);
+    return json_get(model, "siblings");
 }
 
 HubBody hub_client_read(HubClient *client, const HubFile *file, int64_t offset, HubSink *sink,
                         void *context) {
     Request request = {.client = client, .file = file, .sink = sink, .context = context, .offset = offset};
-    if (!perform(&request, file->commit)) return request.is_too_long ? HUB_BODY_WRONG : HUB_BODY_CUT;
+    if (!perform(&request, file_url(client, file->commit, file->name)))
+        return request.is_too_long ? HUB_BODY_WRONG : HUB_BODY_CUT;
     if (!has_file(&request)) {
         explain_status(&request);
         return HUB_BODY_CUT;

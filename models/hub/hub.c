@@ -15,22 +15,23 @@
 
 enum { FIRST_CONTACT_ATTEMPTS = 3, MOST_SHARDS = 10000 };
 
+// A USUAL file is optional, but nearly every model has one, and answers otherwise without it.
 static const struct {
     const char *name;
     HubFiles group;
-    bool required;
+    enum { REQUIRED, USUAL, OPTIONAL } need;
 } SMALL_FILES[] = {
-    {"config.json", HUB_CONFIG, true},
-    {"generation_config.json", HUB_CONFIG, false},
-    {"hf_quant_config.json", HUB_CONFIG, false},
-    {"quant_config.json", HUB_CONFIG, false},
-    {"quantize_config.json", HUB_CONFIG, false},
-    {"adapter_config.json", HUB_CONFIG, false},
-    {"tokenizer.json", HUB_TOKENIZER, true},
-    {"tokenizer_config.json", HUB_TOKENIZER, false},
-    {"special_tokens_map.json", HUB_TOKENIZER, false},
-    {"chat_template.jinja", HUB_TOKENIZER, false},
-    {"additional_chat_templates/tool_use.jinja", HUB_TOKENIZER, false},
+    {"config.json", HUB_CONFIG, REQUIRED},
+    {"generation_config.json", HUB_CONFIG, USUAL},
+    {"hf_quant_config.json", HUB_CONFIG, OPTIONAL},
+    {"quant_config.json", HUB_CONFIG, OPTIONAL},
+    {"quantize_config.json", HUB_CONFIG, OPTIONAL},
+    {"adapter_config.json", HUB_CONFIG, OPTIONAL},
+    {"tokenizer.json", HUB_TOKENIZER, REQUIRED},
+    {"tokenizer_config.json", HUB_TOKENIZER, USUAL},
+    {"special_tokens_map.json", HUB_TOKENIZER, OPTIONAL},
+    {"chat_template.jinja", HUB_TOKENIZER, OPTIONAL},
+    {"additional_chat_templates/tool_use.jinja", HUB_TOKENIZER, OPTIONAL},
 };
 
 // One commit of a repository, being completed.
@@ -53,6 +54,25 @@ static bool check_required(const Snapshot *snapshot, const HubFile *files, size_
     return true;
 }
 
+// The repository's list of files settles a doubtful absence, where the mirror has such a list.
+static bool check_absent(const Snapshot *snapshot, const HubFile *files, size_t count) {
+    const HubFile *file = files;
+    while (file < files + count && !file->is_doubtful) file++;
+    if (file == files + count) return true;
+    HubClient client = hub_client_open(snapshot->repo);
+    const Json *list = hub_client_list_files(&client, snapshot->commit);
+    bool ok = true;
+    for (; ok && file < files + count; file++) {
+        JSON_FOR_EACH (entry, file->is_doubtful ? list : NULL) {
+            if (str_is(json_string(json_get(entry, "rfilename")), file->name))
+                ok = error_set(snapshot->error, "the mirror lists %s but answers HTTP 404 for it; try again",
+                               file->name);
+        }
+    }
+    hub_client_close(&client);
+    return ok;
+}
+
 // The files enter the snapshot only once all have arrived. Otherwise a later run without the hub would
 // take an optional file that had not arrived for one that does not exist.
 static bool fetch(const Snapshot *snapshot, HubFile *files, size_t count) {
@@ -62,13 +82,13 @@ static bool fetch(const Snapshot *snapshot, HubFile *files, size_t count) {
     for (size_t i = 0; i < count; i++) hub_cache_find(repo, arena, commit, &files[i]);
     if (snapshot->cache_only) return check_required(snapshot, files, count);
 
-    if (!hub_look_up(repo, commit, files, count, snapshot->error) ||
+    if (!hub_look_up(repo, commit, files, count, snapshot->error) || !check_absent(snapshot, files, count) ||
         !check_required(snapshot, files, count) ||
         !hub_download(repo, arena, files, count, snapshot->error)) {
         return false;
     }
     for (HubFile *file = files; file < files + count; file++) {
-        // A 404 that names no commit may be a mirror's passing trouble, so it is asked again next time.
+        // Only an absence that the hub has just confirmed is noted.
         if (file->state == HUB_FILE_ABSENT && file->commit[0])
             hub_cache_note_absent(repo, arena, commit, file);
         if (file->state != HUB_FILE_REMOTE) continue;
@@ -83,7 +103,7 @@ static bool fetch_small_files(const Snapshot *snapshot, unsigned groups) {
     size_t count = 0;
     for (size_t i = 0; i < COUNT_OF(SMALL_FILES); i++) {
         if (!(groups & SMALL_FILES[i].group)) continue;
-        files[count++] = (HubFile){.name = SMALL_FILES[i].name, .required = SMALL_FILES[i].required};
+        files[count++] = (HubFile){.name = SMALL_FILES[i].name, .required = SMALL_FILES[i].need == REQUIRED};
     }
     const char *template = snapshot->repo->template;
     if (groups & HUB_TOKENIZER && template && strcmp(template, "tool_use") != 0) {
@@ -186,6 +206,31 @@ static const char *resolve_from_hub(const HubRepo *repo, Arena *arena, unsigned 
     return folder;
 }
 
+// The hub may not have been asked about a file, or a mirror's answer left a doubt.
+static void warn_of_unknown_files(const HubRepo *repo, Arena *arena, const char *folder, unsigned groups) {
+    for (size_t i = 0; i < COUNT_OF(SMALL_FILES); i++) {
+        if (!(groups & SMALL_FILES[i].group) || SMALL_FILES[i].need != USUAL) continue;
+        HubFile file = {.name = SMALL_FILES[i].name};
+        hub_cache_find(repo, arena, strrchr(folder, '/') + 1, &file);
+        if (file.state == HUB_FILE_UNKNOWN)
+            log_warning("%s: going on without %s, though the model may have one", repo->name, file.name);
+    }
+}
+
+static const char *resolve_name(const HubRepo *repo, Arena *arena, unsigned files, Error *error) {
+    const char *cached = resolve_from_cache(repo, arena, files, error);
+    if (repo->offline) {
+        if (!cached)
+            error_set(error, "%s: %s; unset HF_HUB_OFFLINE to download it", repo->name, error->message);
+        return cached;
+    }
+    const char *folder = resolve_from_hub(repo, arena, files, cached ? 1 : FIRST_CONTACT_ATTEMPTS, error);
+    if (folder) return folder;
+    error_prefix(error, "%s", repo->name);
+    if (cached) log_warning("%s; using the copy in the cache", error->message);
+    return cached;
+}
+
 // Links are resolved once, so that a worker that starts later finds the same folder. A folder has no
 // revisions, unless it is the cache's snapshot of the one that is asked for.
 static const char *resolve_folder(Arena *arena, const char *model, const char *revision, Error *error) {
@@ -211,15 +256,7 @@ const char *hub_resolve(Arena *arena, const char *model, const char *revision, u
     HubRepo repo;
     if (!hub_repo_init(&repo, arena, model, revision, error)) return NULL;
     if (template && !file_exists(template) && hub_is_template_name(template)) repo.template = template;
-
-    const char *cached = resolve_from_cache(&repo, arena, files, error);
-    if (repo.offline) {
-        if (!cached) error_set(error, "%s: %s; unset HF_HUB_OFFLINE to download it", model, error->message);
-        return cached;
-    }
-    const char *folder = resolve_from_hub(&repo, arena, files, cached ? 1 : FIRST_CONTACT_ATTEMPTS, error);
-    if (folder) return folder;
-    error_prefix(error, "%s", model);
-    if (cached) log_warning("%s; using the copy in the cache", error->message);
-    return cached;
+    const char *folder = resolve_name(&repo, arena, files, error);
+    if (folder) warn_of_unknown_files(&repo, arena, folder, files);
+    return folder;
 }

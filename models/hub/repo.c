@@ -12,7 +12,7 @@
 #include "base/numbers.h"
 #include "base/utf8.h"
 
-enum { COMMIT_DIGITS = 40, DEFAULT_SECONDS = 10, LONGEST_SECONDS = 24 * 60 * 60 };
+enum { COMMIT_DIGITS = 40, SHA256_DIGITS = 64, DEFAULT_SECONDS = 10, LONGEST_SECONDS = 24 * 60 * 60 };
 
 static bool all_bytes(Str text, int (*test)(int)) {
     for (size_t i = 0; i < text.size; i++) {
@@ -40,6 +40,10 @@ bool hub_is_template_name(const char *name) {
 
 bool hub_is_commit(Str name) {
     return name.size == COMMIT_DIGITS && all_bytes(name, isxdigit);
+}
+
+bool hub_has_sha256(const HubFile *file) {
+    return strlen(file->etag) == SHA256_DIGITS && all_bytes(str_from(file->etag), isxdigit);
 }
 
 // How many plain names are joined by slashes; 0 if any is not one.

@@ -31,6 +31,8 @@ typedef struct {
     // What the hub said about it. `commit` stays empty where a mirror's 404 names none.
     char commit[HUB_ID_SIZE], etag[HUB_ID_SIZE];
     int64_t size;
+    bool is_doubtful;   // absent by a 404 that names no commit, which may be a mirror's passing trouble
+    bool is_in_storage; // the hub redirects to its storage for it, as a mirror does not
 } HubFile;
 
 // Checks the names and reads the environment, as huggingface_hub does. Touches nothing.
@@ -40,3 +42,5 @@ bool hub_repo_init(HubRepo *repo, Arena *arena, const char *name, const char *re
 bool hub_is_plain_name(Str name);
 bool hub_is_template_name(const char *name);
 bool hub_is_commit(Str name);
+// Whether its ETag is the SHA-256 of its bytes, as the hub has it for large files.
+bool hub_has_sha256(const HubFile *file);
