@@ -1,9 +1,19 @@
 #include "base/str.h"
 
+#include <ctype.h>
 #include <stdarg.h>
 #include <stdio.h>
 
 #include "base/error.h"
+
+bool str_is_loosely(Str text, const char *word) {
+    for (size_t i = 0;; i++, word++) {
+        while (i < text.size && (text.data[i] == '_' || text.data[i] == '-')) i++;
+        while (*word == '_' || *word == '-') word++;
+        if (i == text.size || !*word) return i == text.size && !*word;
+        if (tolower((unsigned char)text.data[i]) != tolower((unsigned char)*word)) return false;
+    }
+}
 
 ptrdiff_t str_find(Str text, Str needle) {
     if (needle.size == 0) return 0;

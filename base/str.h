@@ -44,6 +44,8 @@ static inline bool str_ends_with(Str text, Str suffix) {
     return text.size >= suffix.size && str_equal(str_after(text, text.size - suffix.size), suffix);
 }
 
+// Whether they differ only in case, underscores and hyphens, as maxTokens and max_tokens do.
+bool str_is_loosely(Str text, const char *word);
 // The offset of the first match, or -1. Linear time.
 ptrdiff_t str_find(Str text, Str needle);
 // Without the spaces, tabs and line breaks at its ends.

@@ -160,6 +160,26 @@ def test_any_stop_string_cuts_the_text_where_it_first_occurs(babbler, seed):
     )
 
 
+def test_a_special_token_may_be_a_stop_string(scripted):
+    choice = complete(scripted, "q", ignore_eos=True, stop="<|endoftext|>")
+    assert (choice["text"], choice["stop_reason"]) == ("?", "<|endoftext|>")
+
+
+def test_a_stop_string_of_fallback_bytes_stops_at_once(tmp_path):
+    model = make_scripted_model(tmp_path)
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    edit_json(
+        model / "tokenizer.json",
+        pre_tokenizer=None,
+        decoder={"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
+        model={"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True},
+    )
+    with serve(model, *CPU) as server:
+        reply = server.post("/v1/completions", prompt="z", stop="yz", max_tokens=50)
+        assert (reply["choices"][0]["text"], reply["usage"]["completion_tokens"]) == ("x", 3)
+        assert pieces(server, "\n", stop="€")[-4:] == ["d", "", "", ""]
+
+
 def test_stop_tokens(scripted):
     def ending(prompt, **fields):
         choice = complete(scripted, prompt, max_tokens=4, **fields)
@@ -192,6 +212,10 @@ def test_min_tokens_puts_off_every_kind_of_stop(scripted):
     assert complete(scripted, "q", min_tokens=1, **bias)["text"] == "?"
     assert complete(scripted, "q", min_tokens=2, **bias)["text"] == "?q?"
     assert complete(scripted, "x", min_tokens=3, stop="y")["text"] == "yzx"
+    straddling = {"min_tokens": 3, "stop": "xy"}  # the fourth token completes it
+    assert (
+        complete(scripted, "x", **straddling)["text"] == "".join(pieces(scripted, "x", **straddling)) == "yz"
+    )
     assert complete(scripted, "p", min_tokens=2, stop_token_ids=[121], **bias)["text"] == "xq?"
 
 

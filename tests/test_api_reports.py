@@ -70,7 +70,7 @@ def test_report_01_a_stop_string_over_several_tokens(client):
     """vllm-project/vllm#3574"""
     assert chat(client, stop="wörl", temperature=0) == {"content": "Hi, ", "finish": "stop"}
     with speaker("<think>a b c</think>Hello!", "--reasoning-parser", "qwen3") as thinker:
-        assert chat(thinker, stop="c</think>H") == {"reasoning": "a b ", "finish": "stop"}
+        assert chat(thinker, stop=["b c", "llo"]) == {"reasoning": "a b c", "content": "He", "finish": "stop"}
 
 
 def test_report_02_one_bos(shared, tmp_path):

@@ -44,7 +44,13 @@ def test_reasoning_streams_with_no_content_beside_it(client):
 def test_a_reply_that_ends_early_has_only_reasoning(client):
     message = client.chat.completions.create(model="", messages=HELLO, max_tokens=5).choices[0].message
     assert (message.content, message.reasoning) == (None, "Say hi,")
-    assert chat(client, stop=", in") == {"reasoning": "Say hi", "finish": "stop"}
+
+
+def test_stop_strings_act_only_after_the_reasoning(client):
+    for stop in (", in", "\n", "<", "</think>", "\nHello"):
+        assert chat(client, stop=stop) == SPLIT
+    assert chat(client, stop=["hi", "lo"]) == SPLIT | {"content": "Hel"}
+    assert chat(client, stop=", in", extra_body={"separate_reasoning": False})["content"] == "<think>\nSay hi"
 
 
 def test_a_request_may_hide_the_reasoning_or_leave_it_in(client):

@@ -2,10 +2,12 @@
 
 import json
 
+import jsonschema
 import openai
 import pytest
-from api_support import CPU, HELLO, TOOL_TEMPLATE, chat, client_of, function, speaker
-from checkpoints import CHAT_TEMPLATE, make_checkpoint
+from api_support import CPU, HELLO, TOOL_TEMPLATE, add_tokens, chat, client_of, function, speaker
+from checkpoints import CHAT_TEMPLATE, END_OF_TURN, make_checkpoint
+from schemas import schemas
 from support import serve
 
 TOOLS = [function("weather", city={"type": "string"}, days={"type": "integer"}), function("time")]
@@ -133,7 +135,7 @@ def test_a_reply_may_be_cut_off_anywhere(caller):
 def test_markers_that_are_special_tokens(parser):
     with speaker(one_call(parser), "--tool-call-parser", parser, special=MARKERS) as client:
         assert chat(client, tools=TOOLS) == {"calls": CALLS[:1], "finish": "tool_calls"}
-        if parser.startswith(("hermes", "deepseek")):  # the model's own tokens fit the forced call
+        if parser != "llama3_json":  # the model's own tokens fit the forced call
             assert chat(client, tools=TOOLS, tool_choice="required")["calls"] == CALLS[:1]
 
 
@@ -297,3 +299,88 @@ def test_a_forced_call_names_the_keyword_that_cannot_be_enforced():
         assert chat(client, tools=tools)["content"] == "Hello!"
         with pytest.raises(openai.BadRequestError, match=r"tools cannot be enforced.*\bnot\b"):
             chat(client, tools=tools, tool_choice="required")
+        with pytest.raises(openai.BadRequestError, match=r"tools cannot be enforced.*\bnot\b"):
+            chat(client, tools=[strict(tools[0])])
+
+
+def strict(tool):
+    return tool | {"function": tool["function"] | {"strict": True}}
+
+
+def test_a_stop_string_that_cuts_a_call_is_no_call_to_run(caller):
+    client, text = caller
+    for stop in ("rich", "time"):
+        reply = chat(client, tools=TOOLS, stop=stop)
+        assert reply["finish"] == "stop" and ARGUMENTS.startswith(reply["calls"][0][1])
+    assert chat(client, tools=TOOLS, stop="rich")["calls"] == [("weather", '{"city": "Zü')]
+    if "</tool_call>" in text:
+        reply = chat(client, tools=TOOLS, stop="</tool_call>")
+        assert (reply["calls"], reply["finish"]) == (CALLS[:1], "tool_calls")
+
+
+@pytest.mark.parametrize("parser", WRITTEN)
+@pytest.mark.parametrize("ending", ["", "\n</think>\n\n"])
+def test_a_call_within_the_reasoning_is_returned(parser, ending):
+    flags = ("--tool-call-parser", parser, "--reasoning-parser", "qwen3")
+    with speaker(f"<think>\nAsk.\n{one_call(parser)}{ending}", *flags, special=MARKERS) as client:
+        for tools in (TOOLS, [strict(tool) for tool in TOOLS]):
+            assert chat(client, tools=tools) == {
+                "reasoning": "Ask.",
+                "calls": CALLS[:1],
+                "finish": "tool_calls",
+            }
+
+
+@pytest.mark.parametrize("parser", WRITTEN)
+@pytest.mark.parametrize("special", [[], MARKERS], ids=["text", "special"])
+def test_a_strict_call_fits_its_schema_once_it_begins(parser, special):
+    cities = ["Zürich", "Zug"]
+    tool = function("weather", city={"enum": cities}, days={"enum": [5]})
+    text = "Let me see.\n" + one_call(parser)
+    with speaker(text, "--tool-call-parser", parser, special=special) as client:
+        assert decoded(chat(client, tools=[tool]))[0][1]["days"] == 3
+        assert chat(client, tools=[tool, strict(TOOLS[1])])["calls"] == CALLS[:1]
+        # Once it is led off its script, the model begins again.
+        reply = chat(client, tools=[strict(tool)], parallel_tool_calls=False, max_tokens=300)
+        assert reply["content"].startswith("Let me see.")
+        assert decoded(reply) == [("weather", {"city": "Zürich", "days": 5})]
+
+
+@pytest.mark.parametrize("parser", WRITTEN)
+def test_strict_tools_leave_an_answer_free(parser):
+    text = 'No <tool_call> for {"name": "Ann"} or ```x```.'
+    special = [marker for marker in MARKERS if marker in one_call(parser)]
+    with speaker(text, "--tool-call-parser", parser, special=special) as client:
+        assert chat(client, tools=[strict(tool) for tool in TOOLS]) == {"content": text, "finish": "stop"}
+
+
+def test_bare_values_of_a_random_model_fit_their_schemas(tmp_path):
+    pieces = ["\n</parameter>\n", "</parameter>", "<parameter=", "</function>", "\n<", "None", "null", "true"]
+    closers = dict.fromkeys([*b'"]}', END_OF_TURN], 5) | {ord(","): 3, END_OF_TURN + 1: 5}
+    nudge = dict.fromkeys(range(END_OF_TURN + 2, END_OF_TURN + 1 + len(pieces)), 3) | closers
+    values = [
+        {"type": "string"},
+        {"type": ["string", "null"], "minLength": 4},
+        {"anyOf": [{"type": "string", "pattern": "^[0-9a]$"}, {"type": "integer", "minimum": 50}]},
+        {"enum": ["none", "1", None, True]},
+        {"type": "array", "items": {"type": "string"}, "maxItems": 2},
+        {},
+    ]
+    roots = [{"properties": {"a": value, "b": value}, "required": ["b"]} for value in values] * 4
+    roots += [{"additionalProperties": {"type": "boolean"}, "propertyNames": {"maxLength": 2}}]
+    roots += [schema for schema in schemas() if schema.get("type") == "object" and "properties" in schema][
+        :40
+    ]
+    model = add_tokens(make_checkpoint(tmp_path, vocab_size=320, num_hidden_layers=1), pieces)
+    flags = ("--chat-template", TOOL_TEMPLATE, "--tool-call-parser", "qwen3_coder")
+    finished = 0
+    with serve(model, *CPU, *flags, "--max-model-len", 2048) as server:
+        for seed, root in enumerate(roots):
+            tool = {"type": "function", "function": {"name": "f", "parameters": root}}
+            fields = {"tools": [tool], "tool_choice": tool, "logit_bias": nudge, "truncate_prompt_tokens": 8}
+            reply = server.post("/v1/chat/completions", messages=HELLO, seed=seed, max_tokens=400, **fields)
+            if reply["choices"][0]["finish_reason"] == "tool_calls":
+                (call,) = reply["choices"][0]["message"]["tool_calls"]
+                jsonschema.validate(json.loads(call["function"]["arguments"]), root)
+                finished += 1
+    assert finished > 0.7 * len(roots)

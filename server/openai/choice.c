@@ -20,6 +20,18 @@ static void score_prompt_token(Choice *choice, int32_t token, const Score *score
     choice->echo_characters += utf8_length(rest);
 }
 
+// Moves the fresh text on, but for the reasoning, which the parser takes. Returns what it has added.
+static Str take_fresh_text(Choice *choice) {
+    size_t old_size = choice->text.size;
+    if (choice->parser) {
+        parser_split(choice->parser, buffer_str(&choice->fresh), choice->finish, &choice->text);
+    } else {
+        buffer_append(&choice->text, buffer_str(&choice->fresh));
+    }
+    buffer_truncate(&choice->fresh, 0);
+    return str_after(buffer_str(&choice->text), old_size);
+}
+
 void choice_init(Choice *choice, const Service *service, const Request *request, int index) {
     const Prompt *prompt = &request->prompts[index / request->n];
     *choice = (Choice){
@@ -33,17 +45,33 @@ void choice_init(Choice *choice, const Service *service, const Request *request,
     };
     if (request->parsing.thinking || request->parsing.format)
         choice->parser = parser_new(&request->parsing, &choice->message);
-    buffer_append(&choice->text, prompt->echo);
+    buffer_append(&choice->fresh, prompt->echo);
+    take_fresh_text(choice);
+    buffer_free(&choice->fresh);
     if (request->echo && request->top_logprobs >= 0)
         score_prompt_token(choice, prompt->tokens.items[0], NULL);
 }
 
+static bool may_stop(const Choice *choice) {
+    return choice->token_count > choice->request->min_tokens;
+}
+
+// Whether a special token is kept from being skipped, because something looks for it.
+static bool is_sought(const Choice *choice, Str piece) {
+    if (choice->parser && parser_has_marker(choice->parser, piece)) return true;
+    bool is_reasoning = choice->parser && parser_is_reasoning(choice->parser);
+    return may_stop(choice) && !is_reasoning && stop_strings_have(choice->request->stop_strings, piece);
+}
+
 static void add_text_of(Choice *choice, int32_t token) {
     Detokenizer *detokenizer = &choice->detokenizer;
-    bool is_marker =
-        choice->parser && parser_has_marker(choice->parser, tokenizer_piece(detokenizer->tokenizer, token));
-    detokenizer->skip_special = choice->request->skip_special_tokens && !is_marker;
-    detokenizer_push(detokenizer, token, &choice->text);
+    const Tokenizer *tokenizer = detokenizer->tokenizer;
+    detokenizer->skip_special = choice->request->skip_special_tokens &&
+                                tokenizer_is_special(tokenizer, token) &&
+                                !is_sought(choice, tokenizer_piece(tokenizer, token));
+    detokenizer_push(detokenizer, token, &choice->fresh);
+    // A line break is a byte token in some vocabularies, and must stop the choice at once.
+    if (choice->request->stop_strings.count) detokenizer_release(detokenizer, &choice->fresh);
 }
 
 static void add_token(Choice *choice, const EngineEvent *event) {
@@ -62,7 +90,8 @@ static void add_token(Choice *choice, const EngineEvent *event) {
 
 static void watch_for_stop_strings(Choice *choice, Str added) {
     const Request *request = choice->request;
-    StopSearch search = stop_strings_search(request->stop_strings, choice->stop_matches, added);
+    StopSearch search =
+        stop_strings_search(request->stop_strings, choice->stop_matches, added, may_stop(choice));
     if (!search.found) {
         choice->held = request->include_stop ? 0 : search.tail;
         return;
@@ -91,7 +120,6 @@ Str choice_ready_text(const Choice *choice) {
 }
 
 void choice_advance(Choice *choice, const EngineEvent *event) {
-    size_t old_size = choice->text.size;
     choice->cached_count = event->cached_count;
     choice->finish = event->finish;
     if (event->in_prompt && event->token >= 0) {
@@ -100,17 +128,21 @@ void choice_advance(Choice *choice, const EngineEvent *event) {
         add_token(choice, event);
     }
     if (choice->finish && choice->detokenizer.tokenizer)
-        detokenizer_finish(&choice->detokenizer, &choice->text);
+        detokenizer_finish(&choice->detokenizer, &choice->fresh);
 
-    Str added = str_slice(buffer_str(&choice->text), old_size, choice->text.size);
-    if (choice->request->top_logprobs >= 0) choice->characters += utf8_length(added);
-    if (choice->token_count > choice->request->min_tokens) watch_for_stop_strings(choice, added);
+    if (choice->request->top_logprobs >= 0) choice->characters += utf8_length(buffer_str(&choice->fresh));
+    watch_for_stop_strings(choice, take_fresh_text(choice));
     if (choice->finish) choice->held = 0;
     if (choice->request->chat) add_to_message(choice);
 }
 
+bool choice_has_called(const Choice *choice) {
+    return choice->finish == FINISH_STOP && choice->message.calls.count && !choice->message.ends_in_call;
+}
+
 void choice_free(Choice *choice) {
-    if (choice->detokenizer.tokenizer) detokenizer_finish(&choice->detokenizer, &choice->text);
+    if (choice->detokenizer.tokenizer) detokenizer_finish(&choice->detokenizer, &choice->fresh);
+    buffer_free(&choice->fresh);
     buffer_free(&choice->text);
     parser_free(choice->parser);
     message_free(&choice->message);

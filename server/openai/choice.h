@@ -22,6 +22,7 @@ typedef struct {
     Json stop_reason; // null, or the request's own stop string or token
 
     Detokenizer detokenizer;
+    Buffer fresh;   // the text of one event
     Parser *parser; // or NULL
     int *stop_matches;
     size_t characters;                   // in all its text so far; kept only for log-probabilities
@@ -33,4 +34,6 @@ void choice_init(Choice *choice, const Service *service, const Request *request,
 void choice_advance(Choice *choice, const EngineEvent *event);
 // The text without what is held.
 Str choice_ready_text(const Choice *choice);
+// Whether it has ended with calls that the client may run: none was cut short.
+bool choice_has_called(const Choice *choice);
 void choice_free(Choice *choice);

@@ -55,7 +55,7 @@ static void write_text(Choice *choice, Buffer *out) {
 
 static const char *finish_reason(const Choice *choice) {
     if (choice->finish != FINISH_STOP) return "length";
-    return choice->message.calls.count ? "tool_calls" : "stop";
+    return choice_has_called(choice) ? "tool_calls" : "stop";
 }
 
 // Takes away what it writes.

@@ -15,17 +15,26 @@ StopString stop_string_prepare(Arena *arena, Str text) {
     return string;
 }
 
-StopSearch stop_strings_search(StopStrings strings, int *matched, Str piece) {
+StopSearch stop_strings_search(StopStrings strings, int *matched, Str piece, bool may_stop) {
     StopSearch first = {0};
     size_t longest_partial = 0;
     for (size_t i = 0; i < strings.count; i++) {
         const StopString *string = &strings.items[i];
         size_t read = 0;
-        while (read < piece.size && (size_t)matched[i] < string->text.size)
+        while (read < piece.size && (size_t)matched[i] < string->text.size) {
             matched[i] = extend_match(string, matched[i], piece.data[read++]);
+            if (!may_stop && (size_t)matched[i] == string->text.size)
+                matched[i] = string->fallback[matched[i]];
+        }
         size_t tail = (size_t)matched[i] + piece.size - read;
         if ((size_t)matched[i] == string->text.size && tail > first.tail) first = (StopSearch){string, tail};
         longest_partial = MAX(longest_partial, tail);
     }
     return first.found ? first : (StopSearch){NULL, longest_partial};
+}
+
+bool stop_strings_have(StopStrings strings, Str text) {
+    for (size_t i = 0; i < strings.count; i++)
+        if (str_equal(strings.items[i].text, text)) return true;
+    return false;
 }

@@ -23,5 +23,7 @@ typedef struct {
 // Copies the text, which is not empty.
 StopString stop_string_prepare(Arena *arena, Str text);
 // `matched` has a zeroed int for each string, and carries the search from piece to piece. Of the strings
-// that the piece completes, the one that starts first is found.
-StopSearch stop_strings_search(StopStrings strings, int *matched, Str piece);
+// that the piece completes, the one that starts first is found. Without `may_stop` none is, but the piece may
+// still begin one.
+StopSearch stop_strings_search(StopStrings strings, int *matched, Str piece, bool may_stop);
+bool stop_strings_have(StopStrings strings, Str text);

@@ -7,6 +7,7 @@ typedef struct {
     Request *request;
     Shape answer;
     const char *source; // the field that gave the answer's shape, or NULL
+    bool compact;
 } Reader;
 
 // Each reads a field that is present. What it returns lives in the request.
@@ -55,24 +56,46 @@ static void read_response_format(Reader *reader, const Fields *body) {
     Fields format = field_object(body, "response_format");
     if (!format.object) return;
     Str type = json_string(field_required(&format, "type", JSON_STRING));
-    if (str_is(type, "json_object")) {
+    bool is_json = str_is(type, "json_object") || str_is(type, "json_schema");
+    // Other servers take a schema in these two places, whichever the type.
+    if (is_json && json_get(format.object, "schema")) {
+        read_field(reader, &format, "schema", read_schema);
+    } else if (str_is(type, "json_object") && !json_get(format.object, "json_schema")) {
         take(reader, body, "response_format", (Shape){.kind = SHAPE_JSON_OBJECT});
-    } else if (str_is(type, "json_schema")) {
+    } else if (is_json) {
         Fields wrapper = field_object(&format, "json_schema");
         if (!json_get(wrapper.object, "schema")) field_required(&wrapper, "schema", JSON_OBJECT);
         read_field(reader, &wrapper, "schema", read_schema);
     } else if (!str_is(type, "text")) {
         field_refuse(&format, "type", "must be text, json_object or json_schema, not '%.40s'", type.data);
+    } else if (json_get(format.object, "schema") || json_get(format.object, "json_schema")) {
+        field_refuse(&format, "type", "is text, but a schema is given; make it json_schema");
     }
+}
+
+// disable_additional_properties asks for what is always so. Clients that dump vLLM's own class send the
+// members about its back end.
+static bool is_known_member(Str name) {
+    static const char *const known[] = {"json",
+                                        "json_object",
+                                        "regex",
+                                        "choice",
+                                        "disable_any_whitespace",
+                                        "disable_additional_properties",
+                                        "disable_fallback"};
+    for (size_t i = 0; i < COUNT_OF(known); i++)
+        if (str_is(name, known[i])) return true;
+    return str_starts_with(name, STR("_backend"));
 }
 
 static void read_structured_outputs(Reader *reader, const Fields *body) {
     Fields outputs = field_object(body, "structured_outputs");
-    static const char *const unsupported[] = {"grammar", "structural_tag", "whitespace_pattern"};
-    for (size_t i = 0; i < COUNT_OF(unsupported); i++) {
-        if (json_get(outputs.object, unsupported[i]))
-            field_refuse(&outputs, unsupported[i], "is not supported; use json, regex or choice");
+    JSON_FOR_EACH (member, outputs.object) {
+        if (member->type != JSON_NULL && !is_known_member(member->key))
+            field_refuse(&outputs, member->key.data,
+                         "is not supported; use json, json_object, regex or choice");
     }
+    reader->compact = field_bool(&outputs, "disable_any_whitespace", false);
     if (field_bool(&outputs, "json_object", false))
         take(reader, &outputs, "json_object", (Shape){.kind = SHAPE_JSON_OBJECT});
     read_field(reader, &outputs, "json", read_schema);
@@ -89,6 +112,25 @@ static void read_other_spellings(Reader *reader, const Fields *body) {
     read_field(reader, body, "regex", read_regex);
 }
 
+static bool has_strict_function(const Json *functions) {
+    JSON_FOR_EACH (function, functions) {
+        if (function_is_strict(function)) return true;
+    }
+    return false;
+}
+
+static void hold_strict_calls(const Service *service, Request *request) {
+    Buffer stop_tokens = {0};
+    for (int i = 0; i < request->own_stop_token_count; i++) {
+        if (tokenizer_is_special(service->tokenizer, request->stop_tokens[i]))
+            buffer_append(&stop_tokens, tokenizer_piece(service->tokenizer, request->stop_tokens[i]));
+    }
+    request->parsing.strict_calls = true;
+    request->shape = shape_with_strict_calls(&request->arena, &request->parsing, buffer_str(&stop_tokens));
+    request->shape_source = "tools";
+    buffer_free(&stop_tokens);
+}
+
 void structure_read(const Service *service, const Fields *body, Request *request) {
     Reader reader = {.request = request};
     read_response_format(&reader, body);
@@ -96,7 +138,15 @@ void structure_read(const Service *service, const Fields *body, Request *request
     read_other_spellings(&reader, body);
     if (reader.source && !service->tokenizer)
         field_refuse(body, reader.source, "needs a tokenizer; start the server with --tokenizer");
-    if (body->refusal->status || !(reader.source || request->must_call)) return;
+    if (!reader.source && reader.compact)
+        field_refuse(body, "structured_outputs",
+                     "asks for no shape; give json, json_object, regex or choice");
+    if (body->refusal->status) return;
+    if (!reader.source && !request->must_call) {
+        if (has_strict_function(request->parsing.functions)) hold_strict_calls(service, request);
+        return;
+    }
+    reader.answer.compact = reader.compact;
 
     // The answer's shape is for the turn that calls no tool.
     Arena *arena = &request->arena;
@@ -109,6 +159,7 @@ void structure_read(const Service *service, const Fields *body, Request *request
         reader.source = str_format(arena, "%s or tools", reader.source);
         parsing->calls_or_text = true;
     }
+    parsing->shaped_answer = true;
     request->shape = shape_after_reasoning(arena, parsing->thinking, reader.answer);
     request->shape_source = reader.source;
 }

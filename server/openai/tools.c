@@ -20,6 +20,8 @@ static Fields read_function(const Fields *tool) {
     if (!is_name(field_string(&function, "name")))
         field_refuse(&function, "name", "must be 1 to %d bytes on one line", MAX_NAME_SIZE);
     field_of_type(&function, "parameters", JSON_OBJECT);
+    if (json_get(function.object, "input_schema") && !json_get(function.object, "parameters"))
+        field_refuse(&function, "input_schema", "is not a field; use parameters");
     return function;
 }
 
@@ -29,8 +31,10 @@ static Json read_functions(const Fields *body) {
     size_t count = 0;
     while (count < json_count(tools) && !body->refusal->status) {
         Fields tool = field_item(body, "tools", &tools->items[count]);
-        const Json *function = read_function(&tool).object;
-        if (function) functions[count++] = *function;
+        Fields function = read_function(&tool);
+        bool strict = field_bool(&function, "strict", field_bool(&tool, "strict", false));
+        if (function.object)
+            functions[count++] = *json_with(body->arena, function.object, "strict", json_of_bool(strict));
     }
     return json_of_items(JSON_ARRAY, functions, count);
 }

@@ -10,6 +10,7 @@ static void read_before_arguments(Parser *parser, Symbol symbol) {
     } else if (parser->name.size && symbol.marker == MARKER_CALL_END) {
         parser->state = read_text;
         if (announce_call(parser)) add_arguments(parser, STR("{}"));
+        end_arguments(parser);
     } else {
         give_up(parser, symbol);
     }

@@ -33,12 +33,15 @@ static bool breaks_off(const JsonScan *scan, Symbol symbol) {
 
 static void read_arguments(Parser *parser, Symbol symbol) {
     if (breaks_off(&parser->scan, symbol)) {
+        end_arguments(parser);
         pass_on(parser, read_text, symbol);
         return;
     }
     add_arguments(parser, symbol.text);
     scan_symbol(&parser->scan, symbol);
-    if (parser->scan.depth == 0) parser->state = parser->after_arguments;
+    if (parser->scan.depth) return;
+    parser->state = parser->after_arguments;
+    end_arguments(parser);
 }
 
 void stream_arguments(Parser *parser, Symbol brace, State *next) {
@@ -56,6 +59,7 @@ static void end_object(Parser *parser, Symbol brace) {
     if (!parser->announced && announce_call(parser))
         add_arguments(parser,
                       parser->early_arguments.size ? buffer_str(&parser->early_arguments) : STR("{}"));
+    end_arguments(parser);
 }
 
 static void read_after_value(Parser *parser, Symbol symbol) {
@@ -79,7 +83,11 @@ static bool take_value(Parser *parser, Str text) {
         // With no tags around it, only its name tells a call from other JSON.
         const ParserSettings *settings = parser->settings;
         Str name = json_string(value);
-        fits = name.size && (settings->format != TOOLS_LLAMA3 || function_named(settings->functions, name));
+        const Json *function = function_named(settings->functions, name);
+        // The constraint does not see a name that is spelled with escapes, and so has not held its arguments.
+        bool evades =
+            settings->strict_calls && function_is_strict(function) && str_find(text, STR("\\u")) >= 0;
+        fits = name.size && (settings->format != TOOLS_LLAMA3 || (function && !evades));
         buffer_append(&parser->name, name);
     } else if (parser->member == MEMBER_ARGUMENTS && !json_is(value, JSON_NULL)) {
         // Some models write the arguments as the API does, in a string.
@@ -148,4 +156,9 @@ void read_json_call(Parser *parser, Symbol symbol) {
         return;
     }
     hold(parser, symbol);
+}
+
+bool is_in_value(const Parser *parser) {
+    if (parser->state != read_xml_value) return parser->scan.in_string;
+    return !parser->value.ends_call || parser->value.ending_is_nested;
 }

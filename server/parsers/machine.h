@@ -1,12 +1,16 @@
 // The parser's insides: what the states of all formats share.
 #pragma once
 
+#include "base/map.h"
 #include "server/parsers/parser.h"
+#include "text/constraint/parameters.h"
 
 #define THINK_OPEN "<think>"
 #define THINK_CLOSE "</think>"
 #define HERMES_OPEN "<tool_call>"
 #define HERMES_CLOSE "</tool_call>"
+#define FUNCTION_OPEN "<function="
+#define FUNCTION_CLOSE "</function>"
 #define LLAMA_OPEN "<|python_tag|>"
 #define DEEPSEEK_CALLS_OPEN "<｜tool▁calls▁begin｜>"
 #define DEEPSEEK_CALLS_CLOSE "<｜tool▁calls▁end｜>"
@@ -45,18 +49,52 @@ typedef struct {
 
 typedef enum { MEMBER_NAME, MEMBER_ARGUMENTS, MEMBER_UNUSED } Member;
 
+// A value in XML, whose text may hold the very tags that end it.
+typedef struct {
+    unsigned types;
+    bool begun;
+    bool has_function, has_parameter; // opening tags in its text; the first is not closed yet
+    Buffer ending;                    // from a tag that may have ended it; empty if there is none
+    bool ending_is_nested;            // that tag seems to close a parameter of a call within the text
+    bool ends_call;                   // the ending has the call's closing tag
+    size_t key_start;                 // in the ending, of a key that is being read; else 0
+    bool may_move_on;                 // that key stands where the next parameter's would
+} XmlValue;
+
+// The first stage.
+typedef struct {
+    Buffer unread; // may begin a marker
+    State *state;
+    Buffer held;    // white space that may prove to be markup
+    Buffer *answer; // during parser_split
+    bool has_text;
+    // What may be a call: its text, and a parser of its own that reads it.
+    Buffer trial_text;
+    Parser *trial;
+    ParserSettings trial_settings;
+    Message trial_message;
+    bool replaying; // a trial that failed
+} Reasoning;
+
 struct Parser {
     const ParserSettings *settings;
     Message *message;
+    Reasoning reasoning;
+
     Buffer unread; // may begin a marker
     State *state;
     Buffer held; // read, but content unless it proves to be markup
-    bool has_reasoning, has_content;
+    bool has_content;
     bool after_call; // no content has come since
+    // The calls from the reasoning that the answer has not repeated, each as call_digest gives it.
+    ARRAY(uint64_t) unrepeated;
 
     // The call being read.
     Buffer name, word; // the word is a key or a value so far
-    bool announced;    // it is in the message
+    bool announced;    // its name is known, and its arguments have begun
+    bool unfinished;   // they have not ended
+    bool withheld;     // it may repeat a call from the reasoning, so it waits in `withheld_arguments`
+    Buffer withheld_arguments;
     JsonScan scan;
     State *after_arguments;
     // As a JSON object:
@@ -64,8 +102,10 @@ struct Parser {
     Buffer early_arguments; // that came before the name
     // As XML:
     const Json *schema;
-    unsigned value_types;
-    bool has_parameter, value_begun;
+    bool exact; // a constraint has written it
+    Map given;  // its keys so far
+    Arena keys;
+    XmlValue value;
 };
 
 static inline bool symbol_is(Symbol symbol, char byte) {
@@ -90,17 +130,43 @@ static inline void pass_on(Parser *parser, State *state, Symbol symbol) {
     state(parser, symbol);
 }
 
+// parser.c: gives `read` the text's symbols, and returns the size of those. The rest may begin a marker.
+size_t read_symbols(Parser *parser, State *read, Str text, bool more_may_follow);
+// Appends the format's markers and the reasoning's.
+void write_markers(ToolFormat format, Buffer *out);
+// Gives the symbol to the second stage's present state.
+State read_answer;
+
+// reasoning.c
+void reasoning_start(Parser *parser);
+void reasoning_free(Reasoning *reasoning);
+
 // states.c: outside calls.
-State read_opening, read_text, read_nothing;
+State read_text, read_nothing;
+bool may_begin_call(ToolFormat format, Symbol symbol);
 void finish_text(Parser *parser);
 // What is held was no call after all: it becomes content, and the symbol is read as text.
 void give_up(Parser *parser, Symbol symbol);
-// Adds the call of `name` to the message, and drops what is held. False if it is one too many.
+
+// calls.c: how calls get into the message.
+// Begins the call of `name`, and drops what is held. False if it is one too many.
 bool announce_call(Parser *parser);
 void add_arguments(Parser *parser, Str text);
+void end_arguments(Parser *parser);
+// Adds a whole call that was written within the reasoning.
+void add_early_call(Parser *parser, const ToolCall *call);
 
 // Each format's first state in a call.
 State read_json_call, read_deepseek_name, read_xml_name;
 // Announces the call, streams its arguments from their opening brace, and then enters `next`.
 void stream_arguments(Parser *parser, Symbol brace, State *next);
+// Whether the parser is within an argument's text, where any marker may be part of it.
+bool is_in_value(const Parser *parser);
 void finish_xml_call(Parser *parser, bool cut_off);
+
+// xml_calls.c and xml_text.c, which finds where a value ends.
+State read_between_parameters, read_xml_value;
+void add_to_value(Parser *parser, Str text);
+void end_value(Parser *parser);
+// Decides on a tag that may have ended the value, when no more text can tell.
+void settle_xml_value(Parser *parser, bool cut_off);

@@ -20,10 +20,10 @@ static const struct Spelling {
     {HERMES_OPEN, MARKER_CALL, IN_TAGGED},
     {HERMES_CLOSE, MARKER_CALL_END, IN_TAGGED},
     {LLAMA_OPEN, MARKER_CALLS, IN(TOOLS_LLAMA3)},
-    {"<function=", MARKER_FUNCTION, IN(TOOLS_QWEN3_CODER)},
-    {"</function>", MARKER_FUNCTION_END, IN(TOOLS_QWEN3_CODER)},
-    {"<parameter=", MARKER_PARAMETER, IN(TOOLS_QWEN3_CODER)},
-    {"</parameter>", MARKER_PARAMETER_END, IN(TOOLS_QWEN3_CODER)},
+    {FUNCTION_OPEN, MARKER_FUNCTION, IN(TOOLS_QWEN3_CODER)},
+    {FUNCTION_CLOSE, MARKER_FUNCTION_END, IN(TOOLS_QWEN3_CODER)},
+    {PARAMETER_OPEN, MARKER_PARAMETER, IN(TOOLS_QWEN3_CODER)},
+    {PARAMETER_CLOSE, MARKER_PARAMETER_END, IN(TOOLS_QWEN3_CODER)},
     {DEEPSEEK_CALLS_OPEN, MARKER_CALLS, IN_DEEPSEEK},
     {DEEPSEEK_CALLS_CLOSE, MARKER_CALL_END, IN_DEEPSEEK},
     {DEEPSEEK_OPEN, MARKER_CALL, IN_DEEPSEEK},
@@ -33,9 +33,12 @@ static const struct Spelling {
     {"```", MARKER_FENCE, IN(TOOLS_DEEPSEEK_V3)},
 };
 
+static unsigned formats_of(const ParserSettings *settings) {
+    return IN(settings->format) | (settings->thinking == THINKING_OVER ? 0 : IN_REASONING);
+}
+
 // The symbol that starts the text, or an empty one if that depends on what follows.
-static Symbol first_symbol(const ParserSettings *settings, Str text, bool more_may_follow) {
-    unsigned formats = IN(settings->format) | (settings->thinking == THINKING_OVER ? 0 : IN_REASONING);
+static Symbol first_symbol(unsigned formats, Str text, bool more_may_follow) {
     for (const struct Spelling *entry = spellings; entry < spellings + COUNT_OF(spellings); entry++) {
         if (entry->text[0] != text.data[0] || !(entry->formats & formats)) continue;
         Str spelling = str_from(entry->text);
@@ -45,34 +48,45 @@ static Symbol first_symbol(const ParserSettings *settings, Str text, bool more_m
     return (Symbol){MARKER_NONE, str_slice(text, 0, 1)};
 }
 
-static void read_symbols(Parser *parser, bool more_may_follow) {
-    Str text = buffer_str(&parser->unread);
-    size_t read = 0;
-    while (read < text.size) {
-        Symbol symbol = first_symbol(parser->settings, str_after(text, read), more_may_follow);
+size_t read_symbols(Parser *parser, State *read, Str text, bool more_may_follow) {
+    size_t size = 0;
+    while (size < text.size) {
+        Symbol symbol = first_symbol(formats_of(parser->settings), str_after(text, size), more_may_follow);
         if (!symbol.text.size) break;
-        parser->state(parser, symbol);
-        read += symbol.text.size;
+        read(parser, symbol);
+        size += symbol.text.size;
     }
-    buffer_consume(&parser->unread, read);
+    return size;
+}
+
+void write_markers(ToolFormat format, Buffer *out) {
+    for (const struct Spelling *entry = spellings; entry < spellings + COUNT_OF(spellings); entry++)
+        if (entry->formats & (IN(format) | IN_REASONING)) buffer_append(out, str_from(entry->text));
+}
+
+void read_answer(Parser *parser, Symbol symbol) {
+    parser->state(parser, symbol);
 }
 
 Parser *parser_new(const ParserSettings *settings, Message *message) {
     Parser *parser = NEW(Parser, 1);
-    *parser = (Parser){.settings = settings, .message = message};
-    parser->state = settings->thinking == THINKING_OVER ? read_text : read_opening;
+    *parser = (Parser){.settings = settings, .message = message, .state = read_text};
+    reasoning_start(parser);
     return parser;
 }
 
 void parser_push(Parser *parser, Str text) {
     buffer_append(&parser->unread, text);
-    read_symbols(parser, true);
+    buffer_consume(&parser->unread, read_symbols(parser, read_answer, buffer_str(&parser->unread), true));
 }
 
 void parser_finish(Parser *parser, bool cut_off) {
     // Half a marker would otherwise end up in a call's arguments, or close them.
-    if (!(cut_off && parser->after_call)) read_symbols(parser, false);
+    if (!(cut_off && parser->after_call))
+        read_symbols(parser, read_answer, buffer_str(&parser->unread), false);
     finish_xml_call(parser, cut_off);
+    parser->message->ends_in_call = parser->unfinished && (cut_off || parser->announced);
+    end_arguments(parser);
     finish_text(parser);
 }
 
@@ -80,17 +94,31 @@ bool parser_is_full(const Parser *parser) {
     return parser->state == read_nothing;
 }
 
+static bool is_marker_in(unsigned formats, Str text) {
+    return text.size > 1 && first_symbol(formats, text, false).text.size == text.size;
+}
+
 bool parser_has_marker(const Parser *parser, Str text) {
-    return text.size > 1 && first_symbol(parser->settings, text, false).text.size == text.size;
+    return is_marker_in(formats_of(parser->settings), text);
+}
+
+bool is_reply_marker(Str text) {
+    return is_marker_in(~0U, text);
 }
 
 void parser_free(Parser *parser) {
     if (!parser) return;
+    reasoning_free(&parser->reasoning);
     buffer_free(&parser->unread);
     buffer_free(&parser->held);
+    free(parser->unrepeated.items);
     buffer_free(&parser->name);
     buffer_free(&parser->word);
+    buffer_free(&parser->withheld_arguments);
     buffer_free(&parser->early_arguments);
+    map_free(&parser->given);
+    arena_free(&parser->keys);
+    buffer_free(&parser->value.ending);
     free(parser);
 }
 
@@ -120,4 +148,8 @@ const Json *function_named(const Json *functions, Str name) {
         if (str_equal(json_string(json_get(function, "name")), name)) return function;
     }
     return NULL;
+}
+
+bool function_is_strict(const Json *function) {
+    return json_is_true(json_get(function, "strict"));
 }

@@ -18,6 +18,8 @@ typedef struct {
     const Json *functions; // a list of objects with `name` and perhaps `parameters`
     bool one_call;         // a second call ends the reply
     bool calls_or_text;    // a reply that starts as text has no calls
+    bool shaped_answer; // a constraint writes all that follows the reasoning, so calls before it are drafts
+    bool strict_calls;  // a constraint holds the calls of `strict` functions to shape_with_strict_calls
 } ParserSettings;
 
 typedef struct {
@@ -28,13 +30,20 @@ typedef struct {
 typedef struct {
     Buffer reasoning, content;
     ARRAY(ToolCall) calls;
+    bool ends_in_call; // the reply ended in the middle of one
 } Message;
 
 typedef struct Parser Parser;
 
 // The settings and the message must outlive it.
 Parser *parser_new(const ParserSettings *settings, Message *message);
-// If the pieces are whole characters, so is what each adds to the message.
+// A reply passes two stages, so that stop strings can be sought between them. If the pieces are whole
+// characters, so is what each adds to the message. The first takes the reasoning and the calls within it, and
+// appends the rest to `answer`.
+void parser_split(Parser *parser, Str text, bool is_last, Buffer *answer);
+// Whether parser_split is within the reasoning.
+bool parser_is_reasoning(const Parser *parser);
+// The second stage, for the answer.
 void parser_push(Parser *parser, Str text);
 // The arguments of a call that was `cut_off` are left unfinished, so that nobody runs half of it.
 void parser_finish(Parser *parser, bool cut_off);
@@ -42,6 +51,8 @@ void parser_finish(Parser *parser, bool cut_off);
 bool parser_is_full(const Parser *parser);
 // Whether it looks for this text, which it must be given even if that is a special token.
 bool parser_has_marker(const Parser *parser, Str text);
+// Whether the parser of any format does.
+bool is_reply_marker(Str text);
 // Accepts NULL.
 void parser_free(Parser *parser);
 void message_free(Message *message);
@@ -50,3 +61,4 @@ void message_free(Message *message);
 Thinking thinking_after(Str prompt, Str begun);
 // The member of ParserSettings.functions with this name, or NULL.
 const Json *function_named(const Json *functions, Str name);
+bool function_is_strict(const Json *function);

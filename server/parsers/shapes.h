@@ -1,8 +1,8 @@
 // What the parser reads, as shapes that a model can be held to. They live in the arena.
 #pragma once
 
-#include "text/constraint/constraint.h"
 #include "server/parsers/parser.h"
+#include "text/constraint/constraint.h"
 
 // A shape of this kind whose parts are copies of the further arguments.
 #define SHAPE_OF(arena, kind, ...)                                                                           \
@@ -11,4 +11,7 @@ Shape shape_of(Arena *arena, ShapeKind kind, const Shape *parts, size_t count);
 
 // One or more calls of the settings' functions, with arguments that fit their schemas.
 Shape shape_of_calls(Arena *arena, const ParserSettings *settings);
+// Free text, reasoning included, in which each call of a strict function has arguments that fit its schema.
+// `stop_tokens` spells the special tokens that the model must remain free to write.
+Shape shape_with_strict_calls(Arena *arena, const ParserSettings *settings, Str stop_tokens);
 Shape shape_after_reasoning(Arena *arena, Thinking thinking, Shape answer);

@@ -1,50 +1,15 @@
-// The states outside calls: the reasoning, and the text around calls. Line breaks next to the reasoning's
-// tags are markup, and so is white space before a call.
+// The text around calls. White space before a call is markup.
 #include "server/parsers/machine.h"
-
-static void release(Parser *parser, Buffer *to) {
-    buffer_append(to, buffer_str(&parser->held));
-    buffer_truncate(&parser->held, 0);
-}
 
 static void release_content(Parser *parser) {
     if (!str_trim(buffer_str(&parser->held)).size && parser->after_call) return;
     size_t skipped = 0;
     while (parser->after_call && !parser->has_content && is_space(parser->held.data[skipped])) skipped++;
     buffer_consume(&parser->held, skipped);
-    release(parser, &parser->message->content);
+    buffer_append(&parser->message->content, buffer_str(&parser->held));
+    buffer_truncate(&parser->held, 0);
     parser->has_content = true;
     parser->after_call = false;
-}
-
-static void read_after_reasoning(Parser *parser, Symbol symbol) {
-    if (!symbol_is(symbol, '\n')) pass_on(parser, read_text, symbol);
-}
-
-static void read_reasoning(Parser *parser, Symbol symbol) {
-    if (symbol.marker == MARKER_THINK_END) {
-        buffer_truncate(&parser->held, 0);
-        parser->state = read_after_reasoning;
-    } else if (!symbol_is(symbol, '\n')) {
-        hold(parser, symbol);
-        release(parser, &parser->message->reasoning);
-        parser->has_reasoning = true;
-    } else if (parser->has_reasoning) {
-        hold(parser, symbol);
-    }
-}
-
-// A model may write the opening tag even if its prompt already has.
-void read_opening(Parser *parser, Symbol symbol) {
-    bool is_open = parser->settings->thinking == THINKING_OPEN;
-    if (symbol.marker == MARKER_THINK) {
-        buffer_truncate(&parser->held, 0);
-        parser->state = read_reasoning;
-    } else if (!symbol_is_space(symbol)) {
-        pass_on(parser, is_open ? read_reasoning : read_text, symbol);
-    } else if (!is_open) {
-        hold(parser, symbol);
-    }
 }
 
 // The state that reads on if the symbol may begin a call, or NULL.
@@ -55,11 +20,16 @@ static State *state_for_call(ToolFormat format, Symbol symbol) {
     return format == TOOLS_DEEPSEEK_V3 || format == TOOLS_DEEPSEEK_V31 ? read_deepseek_name : read_json_call;
 }
 
+bool may_begin_call(ToolFormat format, Symbol symbol) {
+    return symbol.marker == MARKER_CALLS || state_for_call(format, symbol);
+}
+
 static void begin_call(Parser *parser, State *state, Symbol symbol) {
     buffer_truncate(&parser->name, 0);
     buffer_truncate(&parser->word, 0);
     buffer_truncate(&parser->early_arguments, 0);
     parser->announced = false;
+    parser->unfinished = true;
     parser->scan = (JsonScan){0};
     parser->state = state;
     if (symbol.marker) {
@@ -96,28 +66,11 @@ void read_nothing(Parser *parser, Symbol symbol) {
 }
 
 void finish_text(Parser *parser) {
-    if (parser->state != read_reasoning) release_content(parser);
+    release_content(parser);
 }
 
 void give_up(Parser *parser, Symbol symbol) {
+    end_arguments(parser);
     release_content(parser);
     pass_on(parser, read_text, symbol);
-}
-
-bool announce_call(Parser *parser) {
-    buffer_truncate(&parser->held, 0);
-    if (parser->settings->one_call && parser->message->calls.count) {
-        parser->state = read_nothing;
-        return false;
-    }
-    ToolCall call = {0};
-    buffer_append(&call.name, buffer_str(&parser->name));
-    ARRAY_PUSH(&parser->message->calls, call);
-    parser->announced = parser->after_call = true;
-    return true;
-}
-
-void add_arguments(Parser *parser, Str text) {
-    Message *message = parser->message;
-    buffer_append(&message->calls.items[message->calls.count - 1].arguments, text);
 }

@@ -3,8 +3,6 @@
 #include "server/parsers/machine.h"
 #include "server/parsers/xml_values.h"
 
-static State read_between_parameters;
-
 static void add_value(Parser *parser, Str text, unsigned types) {
     Buffer json = {0};
     write_typed_value(&json, text, types);
@@ -25,40 +23,25 @@ static void add_to_string(Parser *parser, Str text) {
 }
 
 // The word is what has not been passed on: of a string, at most a last line break.
-static void end_value(Parser *parser) {
+void add_to_value(Parser *parser, Str text) {
+    buffer_append(&parser->word, text);
+    if (parser->value.types != ONLY_STRING) return;
+    Str ready = buffer_str(&parser->word);
+    ready.size -= str_ends_with(ready, STR("\n"));
+    for (size_t i = 0; i < ready.size; i++) add_to_string(parser, str_slice(ready, i, i + 1));
+    buffer_consume(&parser->word, ready.size);
+}
+
+void end_value(Parser *parser) {
     Str rest = buffer_str(&parser->word);
     rest.size -= str_ends_with(rest, STR("\n"));
-    if (parser->value_types == ONLY_STRING) {
+    if (parser->value.types == ONLY_STRING) {
         add_arguments(parser, STR("\""));
     } else {
-        add_value(parser, rest, parser->value_types);
+        add_value(parser, rest, parser->value.types);
     }
     buffer_truncate(&parser->word, 0);
     parser->state = read_between_parameters;
-}
-
-static void read_value(Parser *parser, Symbol symbol) {
-    bool first = !parser->value_begun;
-    parser->value_begun = true;
-    if (first && symbol_is(symbol, '\n')) return;
-    // Models sometimes leave the closing tag out.
-    bool moves_on = (symbol.marker == MARKER_PARAMETER || symbol.marker == MARKER_FUNCTION_END) &&
-                    str_ends_with(buffer_str(&parser->word), STR("\n"));
-    if (symbol.marker == MARKER_PARAMETER_END || moves_on) {
-        end_value(parser);
-        if (moves_on) read_between_parameters(parser, symbol);
-        return;
-    }
-    bool streams = parser->value_types == ONLY_STRING;
-    if (streams && parser->word.size) {
-        add_to_string(parser, buffer_str(&parser->word));
-        buffer_truncate(&parser->word, 0);
-    }
-    if (streams && !symbol_is(symbol, '\n')) {
-        add_to_string(parser, symbol.text);
-    } else {
-        buffer_append(&parser->word, symbol.text);
-    }
 }
 
 // Reads a name up to its ">". False if the symbol shows that there is none.
@@ -79,23 +62,24 @@ static void read_key(Parser *parser, Symbol symbol) {
         break_off(parser, symbol);
     } else if (symbol_is(symbol, '>')) {
         Str key = buffer_str(&parser->word);
-        parser->value_types = parameter_types(parser->schema, key);
-        if (parser->has_parameter) add_arguments(parser, STR(", "));
+        buffer_free(&parser->value.ending);
+        parser->value = (XmlValue){.types = parameter_types(parser->schema, key)};
+        if (parser->given.count) add_arguments(parser, STR(", "));
+        *map_entry(&parser->given, str_copy(&parser->keys, key)) = true;
         add_value(parser, key, ONLY_STRING);
-        add_arguments(parser, parser->value_types == ONLY_STRING ? STR(": \"") : STR(": "));
+        add_arguments(parser, parser->value.types == ONLY_STRING ? STR(": \"") : STR(": "));
         buffer_truncate(&parser->word, 0);
         buffer_truncate(&parser->held, 0);
-        parser->has_parameter = true;
-        parser->value_begun = false;
-        parser->state = read_value;
+        parser->state = read_xml_value;
     }
 }
 
-static void read_between_parameters(Parser *parser, Symbol symbol) {
+void read_between_parameters(Parser *parser, Symbol symbol) {
     if (symbol.marker == MARKER_FUNCTION_END) {
         add_arguments(parser, STR("}"));
         buffer_truncate(&parser->held, 0);
         parser->state = read_text;
+        end_arguments(parser);
     } else if (symbol.marker == MARKER_PARAMETER || symbol_is_space(symbol)) {
         hold(parser, symbol);
         if (symbol.marker) parser->state = read_key;
@@ -110,17 +94,22 @@ void read_xml_name(Parser *parser, Symbol symbol) {
     } else if (symbol_is(symbol, '>') && announce_call(parser)) {
         const Json *function = function_named(parser->settings->functions, buffer_str(&parser->name));
         parser->schema = json_get(function, "parameters");
-        parser->has_parameter = false;
+        parser->exact = parser->settings->shaped_answer ||
+                        (parser->settings->strict_calls && function_is_strict(function));
+        map_free(&parser->given);
         add_arguments(parser, STR("{"));
         parser->state = read_between_parameters;
     }
 }
 
 void finish_xml_call(Parser *parser, bool cut_off) {
-    if (parser->state == read_value) {
-        if (!cut_off || parser->value_types != ONLY_STRING) end_value(parser);
+    settle_xml_value(parser, cut_off);
+    if (parser->state == read_xml_value) {
+        if (!cut_off || parser->value.types != ONLY_STRING) end_value(parser);
     } else if (parser->state != read_between_parameters && parser->state != read_key) {
         return;
     }
-    if (!cut_off) add_arguments(parser, STR("}"));
+    if (cut_off) return;
+    add_arguments(parser, STR("}"));
+    end_arguments(parser);
 }

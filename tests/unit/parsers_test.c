@@ -43,6 +43,34 @@ static const struct Case {
      "<tool_call></think>" HERMES(F("arguments")),
      .result = "<tool_call>|" CALLED_F},
 
+    {{THINKING_OPEN, .format = TOOLS_HERMES}, "a\n" HERMES(F("arguments")), .result = "a|" CALLED_F},
+    {{THINKING_OPEN, .format = TOOLS_HERMES},
+     "a\n" HERMES(F("arguments")) "\né</think>b",
+     .result = "a\né|b" CALLED_F},
+    {{THINKING_OPEN, .format = TOOLS_HERMES},
+     HERMES(F("arguments")) HERMES("{\"name\": \"g\"}") "</think>" HERMES(
+         "{\"name\":\"f\",\"arguments\":{\"s\":\"é\"}}") HERMES("{\"name\": \"f\"}"),
+     .result = "|" CALLED_F "|g{}|f{}"},
+    {{THINKING_OPEN, .format = TOOLS_HERMES},
+     "<tool_call> " HERMES("{\"name\": \"g\", \"arguments\": {\"a\": \"</think>\"}}") "</think>b",
+     .result = "<tool_call> |b|g{\"a\": \"</think>\"}"},
+    {{THINKING_OPEN, .format = TOOLS_HERMES},
+     "<tool_call>{\"name\": \"h\"}</tool_call><tool_call>{\"name\": \"g\", \"arguments\": {\"a</think>b",
+     .result = "<tool_call>{\"name\": \"h\"}</tool_call><tool_call>{\"name\": \"g\", \"arguments\": {\"a|b"},
+    {{THINKING_OPEN, .format = TOOLS_HERMES, .shaped_answer = true},
+     "<tool_call>{\"name\": \"g\"}</think>",
+     .result = "<tool_call>{\"name\": \"g\"}|"},
+    {{THINKING_OPEN, .format = TOOLS_LLAMA3}, "{a} " F("parameters") "</think>", .result = "{a} |" CALLED_F},
+    {{THINKING_OPEN, .format = TOOLS_QWEN3_CODER},
+     "a\n" XML(PARAMETER("s", "é")) "\nb\n" XML(PARAMETER("s", "</think>")) "\n</think>\n\nc",
+     .result = "a\nb|c" CALLED_F "|f{\"s\": \"</think>\"}"},
+    {{THINKING_OPEN, .format = TOOLS_DEEPSEEK_V3},
+     "a" DEEPSEEK(V3("f", "{\"s\": \"é\"}") "\n" V3("g", "{}")) "</think>",
+     .result = "a|" CALLED_F "|g{}"},
+    {{THINKING_OPEN, .format = TOOLS_DEEPSEEK_V31},
+     "a" DEEPSEEK(V31("f", "{\"s\": \"é\"}")),
+     .result = "a|" CALLED_F},
+
     {{.format = TOOLS_HERMES},
      "a\n" HERMES(F("arguments")) "\nb " HERMES("{\"name\":\"g\"}") "\n",
      .result = "|a\nb" CALLED_F "|g{}"},
@@ -94,8 +122,8 @@ static const struct Case {
      XML(PARAMETER("n", "12345678901234567890") PARAMETER("b", "True") PARAMETER("e", "2")),
      .result = "||f{\"n\": 12345678901234567890, \"b\": true, \"e\": 2}"},
     {{.format = TOOLS_QWEN3_CODER},
-     XML(PARAMETER("maybe", "1") PARAMETER("maybe", "None") PARAMETER("maybe", "none")),
-     .result = "||f{\"maybe\": \"1\", \"maybe\": null, \"maybe\": \"none\"}"},
+     XML(PARAMETER("maybe", "1")) XML(PARAMETER("maybe", "None")) XML(PARAMETER("maybe", "none")),
+     .result = "||f{\"maybe\": \"1\"}|f{\"maybe\": null}|f{\"maybe\": \"none\"}"},
     {{.format = TOOLS_QWEN3_CODER},
      XML(PARAMETER("list", "[1]") PARAMETER("ref", "{}") PARAMETER("loop", "1") PARAMETER("any", "x")),
      .result = "||f{\"list\": [1], \"ref\": {}, \"loop\": 1, \"any\": \"x\"}"},
@@ -142,6 +170,13 @@ static void take_message(Message *from, Message *to, bool in_characters) {
     }
 }
 
+static void push(Parser *parser, Str text, bool is_last) {
+    Buffer answer = {0};
+    parser_split(parser, text, is_last, &answer);
+    parser_push(parser, buffer_str(&answer));
+    buffer_free(&answer);
+}
+
 // In random pieces, or else whole.
 static Str parse(Arena *arena, ParserSettings settings, Str reply, bool cut_off, Random *random) {
     settings.functions = functions;
@@ -153,9 +188,10 @@ static Str parse(Arena *arena, ParserSettings settings, Str reply, bool cut_off,
         end = random ? begin + (size_t)random_between(random, 0, longest) : reply.size;
         end = MIN(end, reply.size);
         while (in_characters && end < reply.size && (reply.data[end] & 0xc0) == 0x80) end++;
-        parser_push(parser, str_slice(reply, begin, end));
+        push(parser, str_slice(reply, begin, end), false);
         if (random) take_message(&fresh, &sent, in_characters);
     }
+    push(parser, STR(""), true);
     parser_finish(parser, cut_off);
     take_message(&fresh, &sent, in_characters);
 
@@ -174,6 +210,59 @@ static void test_cases(Arena *arena) {
         const char *wanted = one->result ? one->result : str_format(arena, "|%s", one->reply);
         Str result = parse(arena, one->settings, str_from(one->reply), one->cut_off, NULL);
         CHECK(str_is(result, wanted), "%s\ngave %s\nnot  %s", one->reply, result.data, wanted);
+    }
+}
+
+// Whatever a value holds, in every format, before and after another argument, and within the reasoning.
+static void test_values_stay_whole(Arena *arena) {
+    static const char *const values[] = {
+        "a</parameter>b",
+        "</parameter>",
+        "a\n</parameter>\nb",
+        "a\n</parameter>",
+        "a\n</function>\nb",
+        "a\n</function>",
+        "a\n<parameter=other>\nb",
+        "a\n<parameter=s>\nb",
+        "a <parameter=n> b",
+        "a <parameter=",
+        "a</tool_call>b",
+        "a\n</parameter>\n</function>\n</tool_call>\nb",
+        "a\n</parameter>\n<parameter=s>\nb",
+        "a</think>b<think>",
+        "a\n" XML(PARAMETER("s", "1") PARAMETER("n", "2")) "\n" XML("") "\nb",
+        "\n\n a \n\n",
+        "\"}}\\",
+        HERMES(F("arguments")),
+        DEEPSEEK(V3("g", "{}")),
+        "<function=g>",
+    };
+    // Each takes the arguments as JSON, but for the last two, which take the value.
+    static const struct {
+        ToolFormat format;
+        const char *reply;
+    } layouts[] = {
+        {TOOLS_HERMES, HERMES("{\"name\": \"f\", \"arguments\": %s}")},
+        {TOOLS_HERMES, HERMES("{\"arguments\": %s, \"name\": \"f\"}")},
+        {TOOLS_LLAMA3, "{\"name\": \"f\", \"parameters\": %s}"},
+        {TOOLS_DEEPSEEK_V3, DEEPSEEK(V3("f", "%s"))},
+        {TOOLS_DEEPSEEK_V31, DEEPSEEK(V31("f", "%s"))},
+        {TOOLS_QWEN3_CODER, XML(PARAMETER("s", "%s") PARAMETER("n", "1"))},
+        {TOOLS_QWEN3_CODER, XML(PARAMETER("n", "1") PARAMETER("s", "%s"))},
+    };
+    for (size_t i = 0; i < COUNT_OF(values) * COUNT_OF(layouts) * 2; i++) {
+        const char *value = values[i / 2 % COUNT_OF(values)];
+        size_t layout = i / 2 / COUNT_OF(values);
+        ParserSettings settings = {i % 2 ? THINKING_OPEN : THINKING_OVER, .format = layouts[layout].format};
+        const char *quoted = json_text(arena, &(Json){JSON_STRING, .string = str_from(value)}).data;
+        const char *arguments = str_format(
+            arena, layout + 1 < COUNT_OF(layouts) ? "{\"s\": %s, \"n\": 1}" : "{\"n\": 1, \"s\": %s}",
+            quoted);
+        const char *reply = str_format(arena, layouts[layout].reply,
+                                       settings.format == TOOLS_QWEN3_CODER ? value : arguments);
+        Str result = parse(arena, settings, str_from(reply), false, &(Random){.seed = i});
+        CHECK(str_is(result, str_format(arena, "||f%s", arguments)), "%zu: %s\ngave %s", i, reply,
+              result.data);
     }
 }
 
@@ -207,6 +296,7 @@ static void test_any_pieces_give_the_whole_result(uint64_t seed) {
                                (ToolFormat)(seed % (TOOLS_DEEPSEEK_V31 + 1)),
                                .one_call = !random_between(&random, 0, 4)};
     settings.calls_or_text = !random_between(&random, 0, 4);
+    settings.shaped_answer = !random_between(&random, 0, 4);
     bool cut_off = random_between(&random, 0, 1);
     Str reply = mixed_reply(&arena, settings.format, &random);
     Str whole = parse(&arena, settings, reply, cut_off, NULL);
@@ -236,6 +326,7 @@ int main(void) {
     functions = json_parse(&arena, str_from(functions_text), &error);
     CHECK(functions, "%s", error.message);
     test_cases(&arena);
+    test_values_stay_whole(&arena);
     for (uint64_t seed = 0; seed < 18000; seed++) test_any_pieces_give_the_whole_result(seed);
     test_the_prompt_decides_the_start();
     arena_free(&arena);

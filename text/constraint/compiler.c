@@ -42,17 +42,37 @@ static Term special_token(Compiler *compiler, int32_t token) {
     return term;
 }
 
-static Term compile_markup(Compiler *compiler, Str text) {
-    const Tokenizer *tokenizer = compiler->grammar->index->tokenizer;
+// The caller frees them.
+static Tokens tokens_of(Compiler *compiler, Str text) {
     Tokens tokens = {0};
     Error error;
-    if (!tokenizer_encode(tokenizer, text, false, &tokens, &error))
+    if (!tokenizer_encode(compiler->grammar->index->tokenizer, text, false, &tokens, &error))
         compiler_fail(compiler, "%s", error.message);
+    return tokens;
+}
+
+static void take_as_text(Compiler *compiler, Str text) {
+    Grammar *grammar = compiler->grammar;
+    const TokenIndex *index = grammar->index;
+    Tokens tokens = tokens_of(compiler, text);
+    for (size_t i = 0; i < tokens.count && compiler_spend(compiler, grammar->spelled.count); i++) {
+        int32_t token = tokens.items[i];
+        bool is_writable = token < index->size && !token_index_is_end(index, token) &&
+                           tokenizer_piece(index->tokenizer, token).size <= (size_t)index->longest;
+        if (is_writable && tokenizer_is_special(index->tokenizer, token) && !grammar_spells(grammar, token))
+            ARRAY_PUSH(&grammar->spelled, token);
+    }
+    free(tokens.items);
+}
+
+static Term compile_markup(Compiler *compiler, Str text) {
+    const Tokenizer *tokenizer = compiler->grammar->index->tokenizer;
+    Tokens tokens = tokens_of(compiler, text);
     Term term = TERM_EMPTY;
     for (size_t i = 0; i < tokens.count; i++) {
         Str piece = tokenizer_piece(tokenizer, tokens.items[i]);
         ptrdiff_t at = tokenizer_is_special(tokenizer, tokens.items[i]) ? str_find(text, piece) : -1;
-        if (at < 0) continue;
+        if (at < 0 || grammar_spells(compiler->grammar, tokens.items[i])) continue;
         term = SEQUENCE(compiler->bytes, term, spell_text(compiler, str_slice(text, 0, at), BARE),
                         special_token(compiler, tokens.items[i]));
         text = str_after(text, at + piece.size);
@@ -83,6 +103,12 @@ static Term compile_regex(Compiler *compiler, Str pattern) {
                : compiler_fail(compiler, "the regex matches no text that the model can write");
 }
 
+static Term compile_without(Compiler *compiler, Str pattern) {
+    Language language = ANY_LANGUAGE;
+    language.term = term_not(compiler->characters, regex_compile(compiler, pattern, REGEX_SEARCH));
+    return language_spell(compiler, language, BARE);
+}
+
 static Term compile_shape(Compiler *compiler, const Shape *shape) {
     static const Json type = {.type = JSON_STRING, .key = {"type", 4}, .string = {"object", 6}};
     static const Json any_object = {.type = JSON_OBJECT, .items = &type, .count = 1};
@@ -94,9 +120,15 @@ static Term compile_shape(Compiler *compiler, const Shape *shape) {
     case SHAPE_REGEX:
         return compile_regex(compiler, shape->text);
     case SHAPE_JSON_OBJECT:
-        return schema_compile(compiler, &any_object);
+        return schema_compile(compiler, &any_object, shape);
     case SHAPE_JSON_SCHEMA:
-        return schema_compile(compiler, shape->schema);
+    case SHAPE_PARAMETERS:
+        return schema_compile(compiler, shape->schema, shape);
+    case SHAPE_WITHOUT:
+        return compile_without(compiler, shape->text);
+    case SHAPE_SPELLING:
+        take_as_text(compiler, shape->text);
+        break;
     case SHAPE_UNTIL:
         return compile_until(compiler, shape->text);
     default:
@@ -143,4 +175,5 @@ void grammar_free(Grammar *grammar) {
     terms_free(&grammar->terms);
     map_free(&grammar->masks);
     free(grammar->specials.items);
+    free(grammar->spelled.items);
 }

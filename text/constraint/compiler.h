@@ -52,4 +52,4 @@ enum { REGEX_WHOLE = 0, REGEX_SEARCH = 1, REGEX_WIDE = 2 };
 Term regex_compile(Compiler *compiler, Str pattern, int flags);
 
 // schema.c: a term over bytes.
-Term schema_compile(Compiler *compiler, const Json *root);
+Term schema_compile(Compiler *compiler, const Json *root, const Shape *shape);

@@ -15,6 +15,10 @@ typedef enum {
     SHAPE_SEQUENCE,    // each of `parts` in turn; with no parts, the empty text
     SHAPE_CHOICE,      // one of `parts`
     SHAPE_REPEAT,      // the sequence of `parts`, zero or more times
+    SHAPE_WITHOUT,     // any text that holds no match of the pattern `text`
+    SHAPE_PARAMETERS,  // an object of `schema`, as lines of tags and bare values: see parameters.h
+    // The sequence of `parts`, as the whole shape. The special tokens that `text` spells count as their text.
+    SHAPE_SPELLING,
 } ShapeKind;
 
 // A plain value that callers build. The answer of a model that reasons first is
@@ -25,6 +29,7 @@ typedef struct Shape {
     const Json *schema;
     const struct Shape *parts;
     size_t count;
+    bool compact; // its JSON has no white space
 } Shape;
 
 typedef struct ConstraintCache ConstraintCache;

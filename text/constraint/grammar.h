@@ -12,6 +12,7 @@ typedef struct {
     Terms terms; // over bytes
     Term start;
     Tokens specials;    // those that the shape spells
+    Tokens spelled;     // the special tokens that count as their text
     int64_t mask_limit; // on terms.work; past it, the mask being made takes no more tokens of several bytes
     Map masks;          // by id, a state that has the mask
 } Grammar;
@@ -29,3 +30,4 @@ const TokenMask *grammar_mask(Grammar *grammar, Term state);
 Term grammar_advance(Grammar *grammar, Term state, int32_t token);
 // Forgets every mask, and every state but those given, which are renumbered.
 void grammar_compact(Grammar *grammar, Term *const *states, size_t count);
+bool grammar_spells(const Grammar *grammar, int32_t token);

@@ -175,7 +175,7 @@ static void find_allowed(Grammar *grammar, Term state, uint32_t *words) {
     Term left = allow_threads_in_bulk(grammar, state, words);
     if (left != TERM_NOTHING) walk(grammar, &index->plain, left, words);
     walk(grammar, &index->others, without_far_limit(grammar, state, index->longest_quoted), words);
-    const Tokens *lists[] = {&grammar->specials, &index->end_tokens};
+    const Tokens *lists[] = {&grammar->specials, &grammar->spelled, &index->end_tokens};
     for (size_t list = 0; list < COUNT_OF(lists); list++) {
         for (size_t i = 0; i < lists[list]->count; i++) {
             int32_t token = lists[list]->items[i];
@@ -242,10 +242,19 @@ bool grammar_prepare(Grammar *grammar) {
     return terms->work < terms->work_limit;
 }
 
+bool grammar_spells(const Grammar *grammar, int32_t token) {
+    for (size_t i = 0; i < grammar->spelled.count; i++) {
+        if (grammar->spelled.items[i] == token) return true;
+    }
+    return false;
+}
+
 Term grammar_advance(Grammar *grammar, Term state, int32_t token) {
     Terms *terms = &grammar->terms;
     if (token < 0 || token >= grammar->index->size) return TERM_NOTHING;
     Str text = token_index_text(grammar->index, token);
+    if (!text.size && grammar_spells(grammar, token))
+        text = tokenizer_piece(grammar->index->tokenizer, token);
     if (text.size) return term_derive_bytes(terms, state, text);
     if (!token_index_is_end(grammar->index, token))
         return term_derive(terms, state, FIRST_SPECIAL + token, NULL);

@@ -32,15 +32,31 @@ Term schema_go_on(SchemaCompiler *schema, Term next, bool may_close, char bracke
     return term_either(terms, term_then(terms, schema->comma, next), closing);
 }
 
+static bool is_bare(const SchemaCompiler *schema) {
+    return schema->notation.form == AS_BARE_TEXT && !schema->probing;
+}
+
+// Of null, true or false.
+static Term spell_word(SchemaCompiler *schema, Json value, Str word) {
+    Term spelled = term_bytes(schema->terms, word);
+    return is_bare(schema) ? bare_value(schema, &value, spelled) : spelled;
+}
+
+static Term compile_strings(SchemaCompiler *schema, const Schemas *clauses) {
+    Language strings = schema_string(schema, clauses);
+    return is_bare(schema) ? bare_strings(schema, strings)
+                           : language_spell(schema->compiler, strings, QUOTED);
+}
+
 static Term compile_type(SchemaCompiler *schema, const Schemas *clauses, int type) {
-    Terms *terms = schema->terms;
     switch (type) {
     case TYPE_NULL:
-        return term_bytes(terms, STR("null"));
+        return spell_word(schema, (Json){.type = JSON_NULL}, STR("null"));
     case TYPE_BOOLEAN:
-        return term_either(terms, term_bytes(terms, STR("true")), term_bytes(terms, STR("false")));
+        return term_either(schema->terms, spell_word(schema, json_of_bool(true), STR("true")),
+                           spell_word(schema, json_of_bool(false), STR("false")));
     case TYPE_STRING:
-        return schema_blame(schema, language_spell(schema->compiler, schema_string(schema, clauses), QUOTED),
+        return schema_blame(schema, compile_strings(schema, clauses),
                             "minLength, maxLength, pattern and format");
     case TYPE_ARRAY:
         return schema_array(schema, clauses);
@@ -62,6 +78,8 @@ static int written_types(const Demands *demands) {
 
 static Term compile_types(SchemaCompiler *schema, const Demands *demands) {
     int types = schema->probing ? demands->types : written_types(demands);
+    if (is_bare(schema)) types &= bare_types(schema);
+    if (schema->notation.form == AS_PARAMETERS) types &= TYPE_OBJECT;
     bool is_open = !schema->probing && types & (TYPE_STRING | TYPE_NUMBER | TYPE_ARRAY);
     if (is_open && ++schema->open_branches > MOST_OPEN_BRANCHES) {
         return compiler_fail(schema->compiler,
@@ -176,11 +194,16 @@ static Term compile_value(SchemaCompiler *schema, const Demands *demands, const 
 }
 
 static Term compile_values(SchemaCompiler *schema, const Demands *demands, const Json *source) {
+    if (schema->notation.form == AS_PARAMETERS && !schema->probing)
+        return compiler_fail(schema->compiler,
+                             "enum and const are supported for each argument, not for all together");
     Json list = values_of(source);
     Term term = TERM_NOTHING, others[JSON_OBJECT + 1] = {0};
-    for (size_t i = list.count; i-- && compiler_spend(schema->compiler, 20);)
-        term =
-            term_either(schema->terms, compile_value(schema, demands, source, &list.items[i], others), term);
+    for (size_t i = list.count; i-- && compiler_spend(schema->compiler, 20);) {
+        Term value = compile_value(schema, demands, source, &list.items[i], others);
+        if (value != TERM_NOTHING && is_bare(schema)) value = bare_value(schema, &list.items[i], value);
+        term = term_either(schema->terms, value, term);
+    }
     return schema_blame(schema, term, "enum or const and the keywords beside it");
 }
 
@@ -268,8 +291,9 @@ static Term compile_demands(SchemaCompiler *schema, const Demands *demands) {
 }
 
 static Term *known_term(SchemaCompiler *schema, const Demands *demands) {
-    uintptr_t key[2 + 2 * MOST_SCHEMAS] = {schema->probing, demands->types};
-    size_t count = 2;
+    uintptr_t key[4 + 2 * MOST_SCHEMAS] = {schema->probing, demands->types, schema->notation.form,
+                                           schema->notation.read_as};
+    size_t count = 4;
     for (size_t i = 0; i < demands->clauses.count; i++) key[count++] = (uintptr_t)demands->clauses.items[i];
     for (size_t i = 0; i < demands->choices.count; i++) key[count++] = (uintptr_t)demands->choices.items[i];
     return compiler_entry(schema->compiler, &schema->known, key, count * sizeof *key);
@@ -293,7 +317,7 @@ int schema_listed_values(SchemaCompiler *schema, const Schemas *schemas, Term *v
     return (int)list.count;
 }
 
-Term schema_values(SchemaCompiler *schema, const Schemas *schemas) {
+static Term compile_once(SchemaCompiler *schema, const Schemas *schemas) {
     Demands demands = demands_of(schema, schemas);
     Term *known = known_term(schema, &demands);
     if (*known == IN_PROGRESS) *known = term_rule(schema->terms, false);
@@ -308,22 +332,37 @@ Term schema_values(SchemaCompiler *schema, const Schemas *schemas) {
     return *known = term;
 }
 
+Term schema_values_in(SchemaCompiler *schema, const Schemas *schemas, Notation notation) {
+    Notation outer = schema->notation;
+    schema->notation = notation;
+    Term term = compile_once(schema, schemas);
+    schema->notation = outer;
+    return term;
+}
+
+Term schema_values(SchemaCompiler *schema, const Schemas *schemas) {
+    return schema_values_in(schema, schemas, (Notation){.form = AS_JSON});
+}
+
 // Room for the usual ways to lay out JSON, but not for a model to get lost in.
-static void define_space(SchemaCompiler *schema) {
+static void define_space(SchemaCompiler *schema, bool compact) {
     Terms *terms = schema->terms;
-    Term blank = term_bytes(terms, STR(" ")), gap = term_repeat(terms, blank, 0, 1);
+    Term blank = term_bytes(terms, STR(" ")), gap = compact ? TERM_EMPTY : term_repeat(terms, blank, 0, 1);
     Term indent = term_either(terms, term_repeat(terms, blank, 0, MOST_SPACES),
                               term_repeat(terms, term_bytes(terms, STR("\t")), 0, MOST_TABS));
-    schema->space = term_either(terms, gap, term_then(terms, term_bytes(terms, STR("\n")), indent));
+    schema->space = compact ? TERM_EMPTY
+                            : term_either(terms, gap, term_then(terms, term_bytes(terms, STR("\n")), indent));
     schema->comma = term_then(terms, term_bytes(terms, STR(",")), schema->space);
     schema->colon = term_then(terms, term_bytes(terms, STR(":")), gap);
 }
 
-Term schema_compile(Compiler *compiler, const Json *root) {
+Term schema_compile(Compiler *compiler, const Json *root, const Shape *shape) {
     SchemaCompiler schema = {.compiler = compiler, .terms = compiler->bytes, .root = root};
-    define_space(&schema);
+    define_space(&schema, shape->compact);
+    check_root(&schema);
     Term first = (Term)schema.terms->nodes.count;
-    Term term = schema_values(&schema, &(Schemas){{root}, 1});
+    Notation notation = {.form = shape->kind == SHAPE_PARAMETERS ? AS_PARAMETERS : AS_JSON};
+    Term term = schema_values_in(&schema, &(Schemas){{root}, 1}, notation);
     terms_settle(schema.terms, first);
     map_free(&schema.known);
     if (compiler_spend(compiler, 0) && !term_node(schema.terms, term)->live) {

@@ -32,12 +32,19 @@ typedef struct {
     int described;   // the types that their keywords speak of
 } Demands;
 
+// How a value is written. What it holds is JSON, but for the values of parameters.
+typedef struct {
+    enum { AS_JSON, AS_PARAMETERS, AS_BARE_TEXT } form;
+    unsigned read_as; // of bare text: its parameter_types
+} Notation;
+
 typedef struct {
     Compiler *compiler;
     Terms *terms; // over bytes
     const Json *root;
     Map known; // terms by demands
     int depth;
+    Notation notation; // of the value being compiled
     int open_branches; // of the value being compiled: those that are strings, numbers or arrays
     // While probing, the question is only whether any instance exists, even one that is never written.
     bool probing;
@@ -60,10 +67,14 @@ bool clauses_have(const Schemas *clauses, const char *keyword);
 // The tightest bounds that the two keywords, such as minItems and maxItems, give.
 SymbolRange clauses_counts(SchemaCompiler *schema, const Schemas *clauses, const char *min, const char *max);
 
+// Refuses a root that says nothing that is enforced, and seems to mean to.
+void check_root(SchemaCompiler *schema);
+
 // schema.c
 
 // The values that satisfy all the schemas.
 Term schema_values(SchemaCompiler *schema, const Schemas *schemas);
+Term schema_values_in(SchemaCompiler *schema, const Schemas *schemas, Notation notation);
 // The same, one term for each, if an enumeration lists them. Returns their count; -1 if none lists them or
 // they are more than `most`.
 int schema_listed_values(SchemaCompiler *schema, const Schemas *schemas, Term *values, int most);
@@ -73,6 +84,18 @@ Term schema_blame(SchemaCompiler *schema, Term term, const char *keywords);
 Term schema_open(SchemaCompiler *schema, char bracket, Term inside);
 // What follows an item: a comma and `next`, or if `may_close` space and the closing bracket or brace.
 Term schema_go_on(SchemaCompiler *schema, Term next, bool may_close, char bracket);
+
+// schema_parameters.c
+
+// The keys that a tag can hold.
+Term parameter_keys(Compiler *compiler);
+// `key` is the spelling of `name`, or of keys that have its types.
+Term parameter_member(SchemaCompiler *schema, Term key, Str name, const Schemas *schemas);
+// These give bare text that is read back as the same value.
+int bare_types(const SchemaCompiler *schema);
+Term bare_strings(SchemaCompiler *schema, Language strings);
+// `spelled` is the value's JSON.
+Term bare_value(SchemaCompiler *schema, const Json *value, Term spelled);
 
 // One file each.
 

@@ -183,8 +183,11 @@ static const Json *resolve(SchemaCompiler *schema, Str reference) {
 static void check_keyword(SchemaCompiler *schema, Demands *demands, const Json *clause, const Json *member) {
     if (member->type == JSON_NULL && !str_is(member->key, "const")) return;
     for (const Keyword *keyword = keywords; keyword < keywords + COUNT_OF(keywords); keyword++) {
-        if (!str_is(member->key, keyword->name)) continue;
-        if (keyword->form == REFUSED) {
+        if (!str_is_loosely(member->key, keyword->name)) continue;
+        if (!str_is(member->key, keyword->name)) {
+            compiler_fail(schema->compiler, "%.*s is no keyword: write %s",
+                          (int)MIN(member->key.size, QUOTED_SIZE), member->key.data, keyword->name);
+        } else if (keyword->form == REFUSED) {
             compiler_fail(schema->compiler, "the keyword %s is not supported: remove it", keyword->name);
         } else if (!has_form(member, keyword->form)) {
             compiler_fail(schema->compiler, "%s must be %s", keyword->name, form_names[keyword->form]);
@@ -193,6 +196,41 @@ static void check_keyword(SchemaCompiler *schema, Demands *demands, const Json *
         if (keyword->is_clause) schemas_add(schema, &demands->clauses, clause);
         demands->described |= keyword->types;
         return;
+    }
+}
+
+static bool is_keyword(Str key) {
+    for (size_t i = 0; i < COUNT_OF(keywords); i++) {
+        if (str_is_loosely(key, keywords[i].name)) return true;
+    }
+    return false;
+}
+
+static bool is_annotation(Str key) {
+    static const char *const annotations[] = {"title",     "description", "default",
+                                              "examples",  "deprecated",  "readOnly",
+                                              "writeOnly", "definitions", "nullable"};
+    for (size_t i = 0; i < COUNT_OF(annotations); i++) {
+        if (str_is(key, annotations[i])) return true;
+    }
+    return str_starts_with(key, STR("$")) || str_starts_with(key, STR("x-"));
+}
+
+// Such a root is a wrapper around the schema, a table of properties or an example.
+void check_root(SchemaCompiler *schema) {
+    const Json *stranger = NULL;
+    bool has_keyword = false;
+    JSON_FOR_EACH (member, schema->root) {
+        has_keyword |= is_keyword(member->key);
+        if (!stranger && !is_annotation(member->key)) stranger = member;
+    }
+    if (json_is(json_get(schema->root, "schema"), JSON_OBJECT) && !json_get(schema->root, "properties")) {
+        compiler_fail(schema->compiler, "schema is no keyword: give the schema itself, without a wrapper");
+    } else if (stranger && !has_keyword) {
+        compiler_fail(
+            schema->compiler,
+            "%.*s is no keyword, and the schema has none: give a JSON Schema, with type and properties",
+            (int)MIN(stranger->key.size, QUOTED_SIZE), stranger->key.data);
     }
 }
 

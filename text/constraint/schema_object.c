@@ -16,6 +16,7 @@ typedef struct {
     Map places; // in `properties`, by name
     int32_t required_count;
     Language keys; // what propertyNames allows
+    bool as_parameters;
 } Object;
 
 static void add_property(Object *object, Str name, bool required) {
@@ -141,6 +142,8 @@ static Term compile_property(const Object *object, Str name) {
     clauses_spend(schema, object->clauses);
     for (size_t i = 0; i < object->clauses->count; i++)
         add_value_schemas(schema, object->clauses->items[i], name, &schemas);
+    if (object->as_parameters)
+        return parameter_member(schema, spell_text(schema->compiler, name, BARE), name, &schemas);
     Term value = schema_values(schema, &schemas);
     if (value == TERM_NOTHING || schema->probing) return value;
     return SEQUENCE(schema->terms, spell_text(schema->compiler, name, QUOTED), schema->colon, value);
@@ -187,6 +190,10 @@ static Term compile_extra(const Object *object, const Json *chosen) {
     Language keys = object->keys;
     if (chosen) language_restrict(compiler, &keys, regex_compile(compiler, chosen->key, REGEX_SEARCH));
     language_restrict(compiler, &keys, term_not(characters, taken));
+    // The parser finds no types by a pattern, and no listed key is empty.
+    if (object->as_parameters)
+        return chosen ? TERM_NOTHING
+                      : parameter_member(schema, language_spell(compiler, keys, BARE), STR(""), &schemas);
     return SEQUENCE(schema->terms, language_spell(compiler, keys, QUOTED), schema->colon, value);
 }
 
@@ -200,6 +207,12 @@ static Term compile_extras(const Object *object) {
     return extra;
 }
 
+// As schema_go_on. Parameters have nothing between them or around them.
+static Term go_on(const Object *object, Term next, bool may_close) {
+    if (!object->as_parameters) return schema_go_on(object->schema, next, may_close, '}');
+    return term_either(object->schema->terms, next, may_close ? TERM_EMPTY : TERM_NOTHING);
+}
+
 // Works backwards through the properties. next[n] is one more member and all that follows it, when n are
 // written. Counts that the bounds do not tell apart share the last place.
 static Term arrange(const Object *object, Term extra, SymbolRange counts) {
@@ -207,24 +220,25 @@ static Term arrange(const Object *object, Term extra, SymbolRange counts) {
     Terms *terms = schema->terms;
     int32_t top =
         MIN((int32_t)object->properties.count, counts.last == UNBOUNDED ? counts.first : counts.last);
-    Term *next = NEW(Term, top + 1), closing = schema_go_on(schema, TERM_NOTHING, true, '}');
+    Term *next = NEW(Term, top + 1), closing = go_on(object, TERM_NOTHING, true);
     for (int32_t n = MAX(counts.first - 1, 0); n <= top && n < counts.last; n++) {
-        Term more =
-            term_repeat(terms, term_then(terms, schema->comma, extra), 0, count_after(counts.last, n + 1));
+        Term more = term_repeat(terms, go_on(object, extra, false), 0, count_after(counts.last, n + 1));
         next[n] = SEQUENCE(terms, extra, more, closing);
     }
     bool may_close = true;
     for (size_t i = object->properties.count; i-- && compiler_spend(schema->compiler, top);) {
         const Property *property = &object->properties.items[i];
         for (int32_t n = 0; n <= top && n < counts.last; n++) {
-            Term after = schema_go_on(schema, next[MIN(n + 1, top)], may_close && n + 1 >= counts.first, '}');
+            Term after = go_on(object, next[MIN(n + 1, top)], may_close && n + 1 >= counts.first);
             Term skipped = property->required ? TERM_NOTHING : next[n];
             next[n] = term_either(terms, term_then(terms, property->member, after), skipped);
         }
         may_close &= !property->required;
     }
-    Term empty = may_close && !counts.first ? term_bytes(terms, STR("}")) : TERM_NOTHING;
-    Term term = schema_open(schema, '{', term_either(terms, next[0], empty));
+    bool may_be_empty = may_close && !counts.first;
+    Term empty = may_be_empty ? term_bytes(terms, STR("}")) : TERM_NOTHING;
+    Term term = object->as_parameters ? go_on(object, next[0], may_be_empty)
+                                      : schema_open(schema, '{', term_either(terms, next[0], empty));
     free(next);
     return schema_blame(schema, term, "minProperties and maxProperties");
 }
@@ -232,6 +246,9 @@ static Term arrange(const Object *object, Term extra, SymbolRange counts) {
 static Term compile_object(Object *object) {
     SchemaCompiler *schema = object->schema;
     object->keys = allowed_keys(schema, object->clauses);
+    object->as_parameters = schema->notation.form == AS_PARAMETERS && !schema->probing;
+    if (object->as_parameters)
+        language_restrict(schema->compiler, &object->keys, parameter_keys(schema->compiler));
     if (!compile_properties(object, true)) return TERM_NOTHING;
     if (schema->probing) return TERM_EMPTY; // something may exist
     if (!compile_properties(object, false)) return TERM_NOTHING;

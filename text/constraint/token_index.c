@@ -103,12 +103,14 @@ void token_index_build(TokenIndex *index) {
     find_writable(index);
     Entries plain = {0}, others = {0};
     for (int32_t token = 0; token < index->size; token++) {
+        // A special token counts too, since a shape may take it as text.
+        size_t size = tokenizer_piece(index->tokenizer, token).size;
+        if (size <= LONGEST_TOKEN) index->longest = MAX(index->longest, (int)size);
         Str text = token_index_text(index, token);
         if (!text.size) continue;
         Entries *entries = is_plain(index, text) ? &plain : &others;
         ARRAY_PUSH(entries, (Entry){text, token});
         if (entries == &others) index->longest_quoted = MAX(index->longest_quoted, quoted_length(text));
-        index->longest = MAX(index->longest, (int)text.size);
     }
 
     size_t words = index->word_count = CEIL_DIV(index->size, 32), total = (index->longest + 1) * words;

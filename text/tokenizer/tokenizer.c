@@ -188,6 +188,11 @@ void detokenizer_push(Detokenizer *detokenizer, int32_t id, Buffer *out) {
     decoder_push(&detokenizer->tokenizer->decoder, detokenizer, id, out);
 }
 
+void detokenizer_release(Detokenizer *detokenizer, Buffer *out) {
+    if (detokenizer->pending.size && utf8_is_valid(buffer_str(&detokenizer->pending)))
+        decoder_flush(&detokenizer->tokenizer->decoder, detokenizer, out);
+}
+
 void detokenizer_finish(Detokenizer *detokenizer, Buffer *out) {
     if (detokenizer->pending.size) decoder_flush(&detokenizer->tokenizer->decoder, detokenizer, out);
     buffer_free(&detokenizer->pending);

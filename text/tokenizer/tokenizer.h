@@ -34,5 +34,7 @@ typedef struct {
 
 // With byte fallback, a run of byte tokens is held back until it ends.
 void detokenizer_push(Detokenizer *detokenizer, int32_t id, Buffer *out);
+// Lets out such a run if it is whole characters so far. A later bad byte then no longer spoils them.
+void detokenizer_release(Detokenizer *detokenizer, Buffer *out);
 // Flushes what is pending, and releases the detokenizer.
 void detokenizer_finish(Detokenizer *detokenizer, Buffer *out);

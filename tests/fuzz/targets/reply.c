@@ -8,15 +8,19 @@
 static Message parse(const ParserSettings *settings, Str text, bool cut_off, Random *random) {
     Message message = {0};
     Parser *parser = parser_new(settings, &message);
+    Buffer answer = {0};
     while (text.size) {
         size_t size = random ? (size_t)random_between(random, 1, 12) : text.size;
         while (size < text.size && (text.data[size] & 0xc0) == 0x80) size++;
         if (size > text.size) size = text.size;
-        parser_push(parser, str_slice(text, 0, size));
+        parser_split(parser, str_slice(text, 0, size), size == text.size, &answer);
+        parser_push(parser, buffer_str(&answer));
+        buffer_truncate(&answer, 0);
         text = str_after(text, size);
     }
     parser_finish(parser, cut_off);
     parser_free(parser);
+    buffer_free(&answer);
     return message;
 }
 
@@ -29,6 +33,7 @@ static void check_format(ToolFormat format, const Json *functions, Str text, Ran
     settings.thinking = (Thinking)random_between(random, THINKING_OVER, THINKING_POSSIBLE);
     settings.one_call = random_between(random, 0, 3) == 0;
     settings.calls_or_text = random_between(random, 0, 3) == 0;
+    settings.shaped_answer = random_between(random, 0, 3) == 0;
     bool cut_off = random_between(random, 0, 1);
     Message whole = parse(&settings, text, cut_off, NULL), streamed = parse(&settings, text, cut_off, random);
 
