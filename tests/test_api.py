@@ -229,6 +229,13 @@ def test_truncating_keeps_a_prompts_end(scripted):
     assert kept("a" * 100_000 + "b", -1) == [97] * 2039 + [98]
 
 
+def test_truncating_leaves_room_for_a_reply_of_no_given_length(scripted):
+    messages = [{"role": "user", "content": "a" * 5000}]
+    reply = scripted.post("/v1/chat/completions", messages=messages, truncate_prompt_tokens=-1)
+    assert (reply["choices"][0]["message"]["content"], reply["usage"]["prompt_tokens"]) == (REPLY, 1536)
+    assert complete(scripted, "a" * 5000, truncate_prompt_tokens=-1)["text"] == "a" * 16
+
+
 def test_echo_in_a_chat_repeats_the_reply_so_far(scripted):
     def content(messages, **fields):
         reply = scripted.post("/v1/chat/completions", messages=messages, echo=True, logprobs=True, **fields)

@@ -115,6 +115,33 @@ def test_tools_and_variables_reach_the_template(mirror):
     assert seen(reasoning_effort="low", chat_template_kwargs={"enable_thinking": False})["thinks"] is False
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"enable_thinking": False},
+        {"think": False},
+        {"thinking": {"type": "disabled"}},
+        {"reasoning": {"effort": "none"}},
+        {"reasoning": {"enabled": False}},
+    ],
+)
+def test_other_ways_to_turn_thinking_off(mirror, fields):
+    assert json.loads(rendered(mirror, **fields))["thinks"] is False
+
+
+def test_do_sample_false_is_greedy(server):
+    assert (
+        complete(server, "x", temperature=2, logit_bias={65: 70}, do_sample=False)["text"] == ("yzx" * 6)[:16]
+    )
+
+
+def test_a_body_of_too_many_fields_is_refused(server):
+    assert (
+        "the most is 1024"
+        in refusal(server, COMPLETIONS, prompt="x", **{f"a{i}": 1 for i in range(1024)})["message"]
+    )
+
+
 def test_a_templates_exception_is_the_clients_error(mirror):
     error = refusal(mirror, CHAT, messages=HELLO, chat_template_kwargs={"fail": "Roles must alternate"})
     assert error["param"] == "messages" and "Roles must alternate" in error["message"]
@@ -147,6 +174,8 @@ def test_one_bos_when_both_template_and_tokenizer_add_it(tmp_path):
         assert bos_count(CHAT, messages=HELLO) == bos_count(COMPLETIONS, prompt="") == 1
         assert bos_count(CHAT, messages=HELLO, add_special_tokens=True) == 2
         assert bos_count(COMPLETIONS, prompt="x", add_special_tokens=False) == 0
+        cut = complete(server, "abc", truncate_prompt_tokens=2, return_token_ids=True)
+        assert cut["prompt_token_ids"] == [END_OF_TEXT, ord("c")]
         echo = complete(server, "xy", echo=True, logprobs=0, max_tokens=1)
         assert (echo["text"], echo["logprobs"]["text_offset"]) == ("xyz", [0, 0, 1, 2])
         assert "!<|im_start|>developer" in rendered(server, [{"role": "developer", "content": "a"}])
@@ -185,6 +214,20 @@ BAD_VALUES = {
     "guided_grammar": ["a"],
     "prompt_logprobs": [0],
     "suffix": ["a"],
+    "logprob_token_ids": [[1]],
+    "repetition_detection": [{"max_pattern_size": 2, "min_count": 2}],
+    "vllm_xargs": [{"a": 1}],
+    "kv_transfer_params": [{"do_remote_decode": True}],
+    "return_prompt_text": [True],
+    "grammar": ['root ::= "a"'],
+    "typical_p": [0.5],
+    "max_new_tokens": [3],
+    "maxTokens": [3],
+    "Temperature": [0],
+    "stop_sequences": [["a"]],
+    "guided_decoding": [{"choice": ["a"]}],
+    "extra_body": [{"top_k": 1}],
+    "options": [{"temperature": 0}],
 }
 BAD_PROMPTS = [
     None,
@@ -256,6 +299,12 @@ def test_a_bad_prompt_is_refused(server):
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "g"}}}, "tool_choice.function.name"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [1], "tool_choice": "none"}, "tools[0]"),
+        ({"tools": [{"function": {"name": "f", "input_schema": {}}}]}, "tools[0].function.input_schema"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "messages[0].function_call"),
+        ({"messages": [{"role": "assistant", "content": "a", "prefix": True}]}, "messages[0].prefix"),
+        ({"stop": ["a"], "stop_sequences": ["b"]}, "stop_sequences"),
+        ({"system": "Be brief."}, "system"),
+        ({"thinking": {"type": "enabled", "budget_tokens": 9}}, "thinking.budget_tokens"),
         ({"top_logprobs": 1}, "top_logprobs"),
         ({"chat_template": "a"}, "chat_template"),
         ({"stream_options": {"include_usage": 2}}, "stream_options.include_usage"),
@@ -281,6 +330,17 @@ def test_nulls_neutral_values_and_unknown_fields_are_accepted(server):
         "stream_options": {"include_usage": True},
         "user": "a",
         "never_heard_of": [1],
+        "extra_body": {},
+        "typical_p": 1.0,
+        "max_completion_tokens": 50,
+        "max_new_tokens": 50,
+        "store": False,
+        "metadata": {"a": "b"},
+        "prompt_cache_key": "a",
+        "service_tier": "auto",
+        "length_penalty": 1.0,
+        "thinking_token_budget": -1,
+        "structured_outputs": {"json": None, "disable_any_whitespace": False, "_backend_was_auto": False},
     }
     for fields in (neutral, dict.fromkeys(BAD_VALUES)):
         assert server.post(CHAT, messages=HELLO, **fields)["choices"][0]["message"]["content"] == REPLY

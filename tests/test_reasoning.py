@@ -23,6 +23,12 @@ def test_every_name_splits(name):
         assert chat(client) == SPLIT
 
 
+def test_the_old_switch_needs_no_name():
+    with speaker(THOUGHT, "--enable-reasoning") as client:
+        assert chat(client) == SPLIT
+        assert "reasoning" not in chat(client, extra_body={"reasoning": {"exclude": True}})
+
+
 def test_without_a_parser_the_tags_stay():
     with speaker(THOUGHT) as client:
         assert chat(client) == {"content": THOUGHT, "finish": "stop"}

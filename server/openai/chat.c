@@ -5,12 +5,9 @@
 #include <ctype.h>
 
 #include "base/json_values.h"
-
-// What a template expects.
-typedef struct {
-    bool knows_developer;
-    ToolStyle tool_style;
-} Habits;
+#include "base/numbers.h"
+#include "server/parsers/parser.h"
+#include "text/chat_mask.h"
 
 static Str part_text(const Fields *message, const Json *part) {
     if (part->type == JSON_STRING) return part->string;
@@ -69,11 +66,11 @@ static Json clean_tool_call(const Fields *call, const ToolStyle *style) {
                       *cleaned);
 }
 
-static Json clean_tool_calls(const Fields *message, const Json *calls, const Habits *habits) {
+static Json clean_tool_calls(const Fields *message, const Json *calls, const ToolStyle *style) {
     Json *cleaned = ARENA_NEW(message->arena, Json, calls->count);
     for (size_t i = 0; i < calls->count && !message->refusal->status; i++) {
         Fields call = field_item(message, "tool_calls", &calls->items[i]);
-        cleaned[i] = clean_tool_call(&call, &habits->tool_style);
+        cleaned[i] = clean_tool_call(&call, style);
     }
     return json_of_items(JSON_ARRAY, cleaned, calls->count);
 }
@@ -89,19 +86,24 @@ static const Json *without_empty_members(Arena *arena, const Json *message) {
     return kept;
 }
 
-static Json clean_message(const Fields *message, const Habits *habits) {
+static Json clean_message(const Fields *message, const ToolStyle *style, bool continues) {
     Arena *arena = message->arena;
-    Str role = json_string(field_required(message, "role", JSON_STRING));
+    field_required(message, "role", JSON_STRING);
+    if (json_get(message->object, "function_call"))
+        field_refuse(message, "function_call", "is not supported; use tool_calls");
+    static const char *const prefills[] = {"prefix", "partial"};
+    for (size_t i = 0; i < COUNT_OF(prefills); i++) {
+        if (field_bool(message, prefills[i], false) && !continues)
+            field_refuse(message, prefills[i], "is not a field; use continue_final_message");
+    }
     const Json *cleaned = without_empty_members(arena, message->object);
-    cleaned = with_fitting_id(arena, cleaned, "tool_call_id", &habits->tool_style);
-    if (str_is(role, "developer") && !habits->knows_developer)
-        cleaned = json_with(arena, cleaned, "role", json_of_string(STR("system")));
+    cleaned = with_fitting_id(arena, cleaned, "tool_call_id", style);
     if (!json_is(json_get(cleaned, "content"), JSON_STRING))
         cleaned = json_with(arena, cleaned, "content", json_of_string(content_text(message)));
 
     const Json *calls = field_of_type(message, "tool_calls", JSON_ARRAY);
     if (json_count(calls))
-        cleaned = json_with(arena, cleaned, "tool_calls", clean_tool_calls(message, calls, habits));
+        cleaned = json_with(arena, cleaned, "tool_calls", clean_tool_calls(message, calls, style));
 
     const Json *reasoning = field_of_type(message, "reasoning", JSON_STRING);
     if (!reasoning) reasoning = field_of_type(message, "reasoning_content", JSON_STRING);
@@ -112,14 +114,14 @@ static Json clean_message(const Fields *message, const Habits *habits) {
     return *cleaned;
 }
 
-static Json read_messages(const Fields *body, const Habits *habits) {
+static Json read_messages(const Fields *body, const ToolStyle *style) {
     const Json *messages = field_required(body, "messages", JSON_ARRAY);
     size_t count = json_count(messages);
     if (!count) field_refuse(body, "messages", "must hold at least one message");
     Json *cleaned = ARENA_NEW(body->arena, Json, count);
     for (size_t i = 0; i < count && !body->refusal->status; i++) {
         Fields message = field_item(body, "messages", &messages->items[i]);
-        cleaned[i] = clean_message(&message, habits);
+        cleaned[i] = clean_message(&message, style, field_bool(body, "continue_final_message", false));
     }
     return json_of_items(JSON_ARRAY, cleaned, count);
 }
@@ -131,19 +133,50 @@ static const Json *read_tools(const Fields *body) {
     return json_count(tools) ? tools : NULL;
 }
 
+static const Json *with_thinking(Arena *arena, const Json *variables, bool thinks) {
+    return json_with(arena, variables, "enable_thinking", json_of_bool(thinks));
+}
+
+static const Json *with_effort(const Fields *fields, const char *name, const Json *variables) {
+    const Json *effort = field_of_type(fields, name, JSON_STRING);
+    if (!effort) return variables;
+    variables = json_with(fields->arena, variables, "reasoning_effort", *effort);
+    return with_thinking(fields->arena, variables, !str_is(effort->string, "none"));
+}
+
+static const Json *with_switch(const Fields *fields, const char *name, const Json *variables) {
+    if (!json_get(fields->object, name)) return variables;
+    return with_thinking(fields->arena, variables, field_bool(fields, name, true));
+}
+
+static void refuse_budget(const Fields *fields, const char *name) {
+    if (json_get(fields->object, name))
+        field_refuse(fields, name, "is not supported; use max_tokens for the whole reply");
+}
+
+// Clients switch thinking in the words of OpenRouter, Anthropic, Ollama, Qwen's own API or OpenAI.
+static const Json *read_thinking(const Fields *body, const Json *variables) {
+    Fields reasoning = field_object(body, "reasoning");
+    refuse_budget(&reasoning, "max_tokens");
+    variables = with_switch(&reasoning, "enabled", with_effort(&reasoning, "effort", variables));
+    if (json_is(json_get(body->object, "thinking"), JSON_OBJECT)) {
+        Fields thinking = field_object(body, "thinking");
+        refuse_budget(&thinking, "budget_tokens");
+        variables =
+            with_thinking(body->arena, variables, !str_is(field_string(&thinking, "type"), "disabled"));
+    } else {
+        variables = with_switch(body, "thinking", variables);
+    }
+    variables = with_effort(body, "reasoning_effort", with_switch(body, "think", variables));
+    return with_switch(body, "enable_thinking", variables);
+}
+
 // Later sources win: the server's defaults, the request's own fields, its chat_template_kwargs.
 static const Json *read_variables(const Service *service, const Fields *body) {
-    Arena *arena = body->arena;
-    const Json *variables = service->options->template_variables;
+    const Json *variables = read_thinking(body, service->options->template_variables);
     const Json *documents = field_of_type(body, "documents", JSON_ARRAY);
-    if (documents) variables = json_with(arena, variables, "documents", *documents);
-    const Json *effort = field_of_type(body, "reasoning_effort", JSON_STRING);
-    if (effort) {
-        variables = json_with(arena, variables, "reasoning_effort", *effort);
-        variables =
-            json_with(arena, variables, "enable_thinking", json_of_bool(!str_is(effort->string, "none")));
-    }
-    return json_merge(arena, variables, field_of_type(body, "chat_template_kwargs", JSON_OBJECT));
+    if (documents) variables = json_with(body->arena, variables, "documents", *documents);
+    return json_merge(body->arena, variables, field_of_type(body, "chat_template_kwargs", JSON_OBJECT));
 }
 
 static bool is_the_same_without_tools(const ChatTemplate *template, Conversation conversation, Str text) {
@@ -163,8 +196,7 @@ bool chat_render(const Service *service, const Fields *body, ChatPrompt *prompt)
             "needs a %s, and this model has none; use /v1/completions, or start the server with %s",
             service->tokenizer ? "chat template" : "tokenizer",
             service->tokenizer ? "--chat-template" : "--tokenizer");
-    Habits habits = {chat_template_mentions(service->chat_template, "developer"), service->tool_style};
-    Json messages = read_messages(body, &habits);
+    Json messages = read_messages(body, &service->tool_style);
     Conversation conversation = {.messages = &messages, .now = time(NULL)};
     conversation.tools = read_tools(body);
     conversation.variables = read_variables(service, body);
@@ -178,19 +210,19 @@ bool chat_render(const Service *service, const Fields *body, ChatPrompt *prompt)
                      "is not supported in a request; start the server with --chat-template");
     if (body->refusal->status) return false;
 
+    messages = roles_fit(body->arena, &service->role_style, messages);
+    const Json *last = &messages.items[messages.count - 1];
+    bool is_reply = str_is(json_string(json_get(last, "role")), "assistant");
     Buffer rendered = {0};
     Error error;
-    if (chat_template_render(service->chat_template, &conversation, &rendered, &error)) {
-        const Json *last = &messages.items[messages.count - 1];
-        bool is_reply = str_is(json_string(json_get(last, "role")), "assistant");
-        *prompt = (ChatPrompt){str_copy(body->arena, buffer_str(&rendered)),
-                               .last_reply = json_string(is_reply ? json_get(last, "content") : NULL),
-                               .continues = !conversation.add_generation_prompt};
-        prompt->drops_tools = conversation.tools &&
-                              is_the_same_without_tools(service->chat_template, conversation, prompt->text);
-    } else {
-        field_refuse(body, "messages", "cannot be rendered: %s", error.message);
-    }
-    buffer_free(&rendered);
-    return !body->refusal->status;
+    bool ok = chat_template_render(service->chat_template, &conversation, &rendered, &error);
+    *prompt = (ChatPrompt){buffer_keep(&rendered, body->arena),
+                           .last_reply = json_string(is_reply ? json_get(last, "content") : NULL),
+                           .continues = !conversation.add_generation_prompt};
+    if (!ok || !chat_mask(body->arena, service->chat_template, service->tokenizer, conversation,
+                          is_reply_marker, prompt->text, &prompt->mask, &error))
+        return field_refuse(body, "messages", "cannot be rendered: %s", error.message);
+    prompt->drops_tools =
+        conversation.tools && is_the_same_without_tools(service->chat_template, conversation, prompt->text);
+    return true;
 }

@@ -7,6 +7,7 @@
 // The texts live in the body's arena.
 typedef struct {
     Str text;
+    Str mask;         // of the text, for tokenizer_encode_masked
     Str last_reply;   // the final message's content, if that is the assistant's
     bool continues;   // the reply goes on from the final message
     bool drops_tools; // there are tools, but the text is the same without them

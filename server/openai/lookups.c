@@ -50,7 +50,8 @@ void lookup_tokens(const Service *service, const Fields *body, Buffer *reply) {
     if (body->refusal->status || (chat && !chat_render(service, body, &prompt))) return;
 
     Tokens tokens = {0};
-    if (prompt_encode(service, body, chat ? "messages" : "prompt", prompt.text, add_special, &tokens)) {
+    if (prompt_encode(service, body, chat ? "messages" : "prompt", prompt.text,
+                      chat ? prompt.mask : prompt.text, add_special, &tokens)) {
         buffer_printf(reply, "{\"count\":%zu,\"max_model_len\":%d", tokens.count,
                       service->limits.max_model_len);
         response_write_ids(reply, "tokens", &tokens);

@@ -10,6 +10,7 @@ enum {
     // Echoed tokens, and the log-probabilities listed for them, over all choices of a request.
     MAX_ECHOED_ITEMS = 8 << 20,
     COMPLETION_DEFAULT_MAX_TOKENS = 16,
+    USUAL_ROOM_FOR_REPLY = 8192, // after a truncated prompt
 };
 
 // Clients match this sentence to know that they must shorten their history.
@@ -19,20 +20,21 @@ typedef struct {
     const Service *service;
     const Fields *body;
     Request *request;
-    const char *name; // of the field that holds the prompts
+    const char *name;       // of the field that holds the prompts
+    const ChatPrompt *chat; // or NULL
     Str chat_echo;
     bool add_special;
     int most_tokens; // a longer prompt loses its beginning; 0 for no such limit
 } Reader;
 
-bool prompt_encode(const Service *service, const Fields *body, const char *name, Str text, bool add_special,
-                   Tokens *out) {
+bool prompt_encode(const Service *service, const Fields *body, const char *name, Str text, Str mask,
+                   bool add_special, Tokens *out) {
     if (!service->tokenizer)
         return field_refuse(
             body, name,
             "is text, but this server has no tokenizer; send token ids, or start it with --tokenizer");
     Error error;
-    return tokenizer_encode(service->tokenizer, text, add_special, out, &error) ||
+    return tokenizer_encode_masked(service->tokenizer, text, mask, add_special, out, &error) ||
            field_refuse(body, name, "cannot be tokenized: %s", error.message);
 }
 
@@ -47,13 +49,13 @@ Str prompt_decode(const Service *service, Arena *arena, const int32_t *ids, size
 
 // Tries growing beginnings of a very long text, so that refusing it takes time in line with the context
 // and not with the text. A cut changes only the tokens near it, which the margin covers many times over.
-static bool check_not_hopeless(const Reader *reader, Str text, Tokens *scratch) {
+static bool check_not_hopeless(const Reader *reader, Str text, Str mask, Tokens *scratch) {
     int context = reader->service->limits.max_model_len;
     size_t hopeless = (size_t)context + (size_t)context / 4 + 1024;
     for (size_t size = 6 * hopeless; size < text.size / 2; size *= 4) {
         while ((text.data[size] & 0xc0) == 0x80) size++;
-        if (!prompt_encode(reader->service, reader->body, reader->name, str_slice(text, 0, size), false,
-                           scratch))
+        if (!prompt_encode(reader->service, reader->body, reader->name, str_slice(text, 0, size),
+                           str_slice(mask, 0, size), false, scratch))
             return false;
         if (scratch->count > hopeless)
             return refuse(reader->body->refusal, 400, reader->name,
@@ -65,17 +67,35 @@ static bool check_not_hopeless(const Reader *reader, Str text, Tokens *scratch) 
     return true;
 }
 
-static void keep_end(const Reader *reader, Tokens *tokens) {
+// How many tokens, such as a BOS, the tokenizer has put before the text.
+static size_t count_added(const Reader *reader, const Tokens *tokens) {
+    Tokens added = {0};
+    size_t count = 0;
+    if (reader->add_special)
+        prompt_encode(reader->service, reader->body, reader->name, STR(""), STR(""), true, &added);
+    while (count < MIN(added.count, tokens->count) && added.items[count] == tokens->items[count]) count++;
+    free(added.items);
+    return count;
+}
+
+// The first `kept` tokens stay too, if that leaves room for any others.
+static void keep_end(const Reader *reader, Tokens *tokens, size_t kept) {
     size_t most = (size_t)reader->most_tokens;
     if (!most || tokens->count <= most) return;
-    memmove(tokens->items, tokens->items + tokens->count - most, most * sizeof *tokens->items);
+    if (kept >= most) kept = 0;
+    memmove(tokens->items + kept, tokens->items + tokens->count - most + kept,
+            (most - kept) * sizeof *tokens->items);
     tokens->count = most;
+}
+
+// The reply's length where the request gives none; 0 for the rest of the context.
+static int usual_max_tokens(const Service *service, const Request *request) {
+    return request->chat ? service->defaults.max_new_tokens : COMPLETION_DEFAULT_MAX_TOKENS;
 }
 
 // Decides how many tokens may follow the prompt.
 static bool fit_context(const Reader *reader, Prompt *prompt) {
     const Service *service = reader->service;
-    keep_end(reader, &prompt->tokens);
     size_t count = prompt->tokens.count;
     if (count == 0)
         return field_refuse(reader->body, reader->name, "makes no tokens; a prompt needs at least one");
@@ -87,7 +107,7 @@ static bool fit_context(const Reader *reader, Prompt *prompt) {
                       "you requested %zu tokens (%zu in the %s, %d in the completion). Reduce either.",
                       context, count + (size_t)needed, count, reader->name, needed);
 
-    int usual = reader->request->chat ? service->defaults.max_new_tokens : COMPLETION_DEFAULT_MAX_TOKENS;
+    int usual = usual_max_tokens(service, reader->request);
     int room = MIN(context - (int)count, service->max_tokens_cap);
     prompt->max_tokens = asked >= 0 ? needed : MIN(room, usual ? usual : INT_MAX);
     return true;
@@ -95,8 +115,9 @@ static bool fit_context(const Reader *reader, Prompt *prompt) {
 
 static bool read_text(const Reader *reader, Str text, Prompt *prompt) {
     Tokens *tokens = &prompt->tokens;
-    if ((!reader->most_tokens && !check_not_hopeless(reader, text, tokens)) ||
-        !prompt_encode(reader->service, reader->body, reader->name, text, reader->add_special, tokens))
+    Str mask = reader->chat ? reader->chat->mask : text;
+    if ((!reader->most_tokens && !check_not_hopeless(reader, text, mask, tokens)) ||
+        !prompt_encode(reader->service, reader->body, reader->name, text, mask, reader->add_special, tokens))
         return false;
     int vocabulary = reader->service->limits.vocabulary;
     for (size_t i = 0; i < tokens->count; i++) {
@@ -107,6 +128,7 @@ static bool read_text(const Reader *reader, Str text, Prompt *prompt) {
             tokens->items[i], vocabulary - 1);
     }
     prompt->echo = str_copy(&reader->request->arena, reader->request->echo ? text : reader->chat_echo);
+    if (reader->most_tokens) keep_end(reader, tokens, count_added(reader, tokens));
     return fit_context(reader, prompt);
 }
 
@@ -114,10 +136,10 @@ static bool read_ids(const Reader *reader, const Json *ids, Prompt *prompt) {
     Tokens *tokens = &prompt->tokens;
     ARRAY_RESERVE(tokens, ids->count);
     tokens->count = ids->count;
-    if (!field_token_ids(reader->body, reader->name, ids, reader->service->limits.vocabulary,
-                         tokens->items) ||
-        !fit_context(reader, prompt))
+    if (!field_token_ids(reader->body, reader->name, ids, reader->service->limits.vocabulary, tokens->items))
         return false;
+    keep_end(reader, tokens, 0);
+    if (!fit_context(reader, prompt)) return false;
     if (reader->request->echo)
         prompt->echo = prompt_decode(reader->service, &reader->request->arena, tokens->items, tokens->count);
     return true;
@@ -161,11 +183,14 @@ static int read_truncation(const Service *service, const Fields *body, const Req
     int context = service->limits.max_model_len, most = field_int(body, name, -1, context, 0);
     if (!most && json_get(body->object, name)) field_refuse(body, name, "must be -1 or at least 1");
     if (most && request->echo) field_refuse(body, name, "cannot be given together with echo");
-    return most < 0 ? MAX(1, context - MAX(1, request->max_tokens)) : most;
+    if (most >= 0) return most;
+    int usual = usual_max_tokens(service, request), room = request->max_tokens;
+    if (room < 0) room = MIN(usual ? usual : USUAL_ROOM_FOR_REPLY, context / 4);
+    return MAX(1, context - MAX(1, MIN(room, service->max_tokens_cap)));
 }
 
 void prompts_read(const Service *service, const Fields *body, const ChatPrompt *chat, Request *request) {
-    Reader reader = {service, body, request, .name = chat ? "messages" : "prompt"};
+    Reader reader = {service, body, request, .name = chat ? "messages" : "prompt", .chat = chat};
     reader.add_special = field_bool(body, "add_special_tokens", !chat); // a chat template writes its own BOS
     reader.most_tokens = read_truncation(service, body, request);
     if (chat && field_bool(body, "echo", false)) reader.chat_echo = chat->last_reply;

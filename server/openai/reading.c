@@ -6,6 +6,7 @@
 
 #include "base/map.h"
 #include "base/numbers.h"
+#include "server/openai/foreign_fields.h"
 #include "server/openai/prompts.h"
 #include "server/openai/structure.h"
 #include "server/openai/token_rules.h"
@@ -14,46 +15,10 @@
 enum { MAX_N = 128, MAX_STOP_TOKENS = 1024 };
 enum { MAX_COPIED_IDS = 16 << 20 };
 
-// Fields that would change the answer, and the one value besides null, as JSON, with which they do not.
-static const struct {
-    const char *name, *neutral;
-} unsupported[] = {
-    {"guided_grammar", NULL},
-    {"structural_tag", NULL},
-    {"guided_whitespace_pattern", NULL},
-    {"ebnf", NULL},
-    {"logits_processors", "[]"},
-    {"custom_logit_processor", NULL},
-    {"lora_path", NULL},
-    {"bad_words", "[]"},
-    {"stop_regex", NULL},
-    {"no_stop_trim", "false"},
-    {"thinking_token_budget", NULL},
-    {"use_beam_search", "false"},
-    {"prompt_logprobs", NULL},
-    {"prompt_embeds", NULL},
-    {"truncation_side", "\"left\""},
-    {"suffix", "\"\""},
-    {"functions", "[]"},
-    {"function_call", "\"none\""},
-    {"modalities", "[\"text\"]"},
-    {"audio", NULL},
-    {"web_search_options", NULL},
-};
-
-static void check_supported(const Fields *body) {
-    for (size_t i = 0; i < COUNT_OF(unsupported); i++) {
-        const char *name = unsupported[i].name, *neutral = unsupported[i].neutral;
-        const Json *value = json_get(body->object, name);
-        if (value && !(neutral && str_is(json_text(body->arena, value), neutral)))
-            field_refuse(body, name, "is not supported; leave it out, or send %s",
-                         neutral ? neutral : "null");
-    }
-}
-
 static void read_drawing(const Service *service, const Fields *body, Request *request) {
     request->sampling = service->defaults.sampling;
     field_sampling(body, &request->sampling);
+    if (!field_bool(body, "do_sample", true)) request->sampling.temperature = 0;
     request->n = field_int(body, "n", 1, MAX_N, 1);
     if (field_int(body, "best_of", 1, INT_MAX, 1) > request->n)
         field_refuse(body, "best_of", "above n is not supported; leave it out");
@@ -153,7 +118,7 @@ static void read_chat(const Service *service, const Fields *body, Request *reque
 static Request *read_request(const Service *service, const Fields *body, bool chat) {
     Request *request = NEW(Request, 1);
     request->chat = chat;
-    check_supported(body);
+    foreign_fields_check(body, chat);
     read_drawing(service, body, request);
     read_reply_form(service, body, request);
     read_stop_strings(service, body, request);

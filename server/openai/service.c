@@ -25,7 +25,10 @@ static void load_text(void *context) {
     service->tokenizer = tokenizer_load(load->folder, &load->error);
     load->loaded = service->tokenizer && chat_template_load(load->folder, service->options->chat_template,
                                                             &service->chat_template, &load->error);
-    if (service->chat_template) service->tool_style = tool_style_of(service->chat_template);
+    if (service->chat_template) {
+        service->tool_style = tool_style_of(service->chat_template);
+        service->role_style = role_style_of(service->chat_template);
+    }
 }
 
 static bool folder_has(Arena *arena, const char *folder, const char *name) {

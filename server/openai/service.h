@@ -4,14 +4,14 @@
 #include <sys/queue.h>
 
 #include "engine/engine.h"
-#include "text/chat_template.h"
 #include "models/generation_config.h"
-#include "text/tokenizer/tokenizer.h"
 #include "server/http/jobs.h"
 #include "server/metrics/metrics.h"
 #include "server/openai/token_labels.h"
 #include "server/options/serve_options.h"
 #include "server/parsers/tool_style.h"
+#include "text/chat_roles.h"
+#include "text/tokenizer/tokenizer.h"
 
 typedef struct {
     // Fixed once loaded, and so safe from any thread.
@@ -21,6 +21,7 @@ typedef struct {
     ChatTemplate *chat_template;  // or NULL
     const Json *tokenizer_info;   // or NULL
     ToolStyle tool_style;         // of that template
+    RoleStyle role_style;         // likewise
     ConstraintCache *constraints; // NULL without a tokenizer
     GenerationConfig defaults;    // its end tokens include the tokenizer's
     int max_tokens_cap;

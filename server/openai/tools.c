@@ -77,7 +77,9 @@ static ToolFormat choose_format(const Service *service, const Fields *body, bool
 
 void tools_read(const Service *service, const Fields *body, const ChatPrompt *chat, Request *request) {
     ParserSettings *parsing = &request->parsing;
-    request->include_reasoning = field_bool(body, "include_reasoning", true);
+    Fields reasoning = field_object(body, "reasoning");
+    request->include_reasoning =
+        field_bool(body, "include_reasoning", !field_bool(&reasoning, "exclude", false));
     if (field_bool(body, "separate_reasoning", true) && service->options->reasoning_format)
         parsing->thinking = thinking_after(chat->text, chat->continues ? chat->last_reply : STR(""));
 

@@ -119,6 +119,8 @@ static const Flag flags[] = {
     {"--reasoning-parser", FLAG_TEXT, FIELD(reasoning_parser),
      .help = "Split the text between <think> and </think> from the content: deepseek_r1, deepseek_v3 or "
              "qwen3, or SGLang's name for one."},
+    {"--enable-reasoning", FLAG_SWITCH, FIELD(enable_reasoning),
+     .help = "Split that text from the content even if no --reasoning-parser is named."},
     {"--tool-call-parser", FLAG_TEXT, FIELD(tool_parser),
      .help = "The format of the model's tool calls: hermes, llama3_json, qwen3_coder, qwen3_xml, deepseek_v3 "
              "or deepseek_v31, or SGLang's name for one. By default, what the chat template shows."},
@@ -168,8 +170,6 @@ static const Flag flags[] = {
      .help = "No code from a model's folder is ever run."},
     {"--calculate-kv-scales", FLAG_SWITCH, .use = FLAG_IGNORED,
      .help = "Each row of an FP8 cache always gets a scale of its own."},
-    {"--enable-reasoning", FLAG_SWITCH, .use = FLAG_IGNORED,
-     .help = "--reasoning-parser alone turns reasoning on."},
     {"--enable-auto-tool-choice --enable-chunked-prefill --async-scheduling --enable-metrics", FLAG_SWITCH,
      .use = FLAG_IGNORED, .help = "That is always on."},
     {"--swap-space --preemption-mode", FLAG_TEXT, .use = FLAG_IGNORED,

@@ -70,6 +70,7 @@ static bool check_headless(const ServeOptions *options, Error *error) {
 static bool settle_parsers(ServeOptions *options, Error *error) {
     if (!reasoning_format_named(options->reasoning_parser, &options->reasoning_format, error))
         return error_prefix(error, "--reasoning-parser");
+    if (options->enable_reasoning) options->reasoning_format = REASONING_TAGGED;
     return tool_format_named(options->tool_parser, &options->tool_format, error) ||
            error_prefix(error, "--tool-call-parser");
 }

@@ -25,6 +25,7 @@ typedef struct {
     int max_logprobs;    // the most rivals that a request may ask for
 
     const char *reasoning_parser, *tool_parser; // as typed, or NULL
+    bool enable_reasoning;
     ReasoningFormat reasoning_format;
     ToolFormat tool_format; // TOOLS_NONE leaves it to the chat template
 

@@ -120,22 +120,26 @@ static int32_t find_sibling(const AddedTokens *added, int32_t node, char byte) {
     return node;
 }
 
-static void insert(AddedTokens *added, int32_t place) {
-    const AddedToken *token = &added->tokens.items[place];
-    TrieNode *nodes = ARRAY_RESERVE(&added->nodes, added->nodes.count + token->text.size);
-    int32_t *children = &added->roots[token->normalized][(uint8_t)token->text.data[0]];
+static void insert(AddedTokens *added, int32_t *roots, Str text, int32_t place) {
+    TrieNode *nodes = ARRAY_RESERVE(&added->nodes, added->nodes.count + text.size);
+    int32_t *children = &roots[(uint8_t)text.data[0]];
     int32_t node = NO_NODE;
-    for (size_t i = 0; i < token->text.size; i++) {
-        node = find_sibling(added, *children, token->text.data[i]);
+    for (size_t i = 0; i < text.size; i++) {
+        node = find_sibling(added, *children, text.data[i]);
         if (node == NO_NODE) {
             node = (int32_t)added->nodes.count++;
-            nodes[node] =
-                (TrieNode){.next_sibling = *children, .place = MAP_ABSENT, .byte = token->text.data[i]};
+            nodes[node] = (TrieNode){.next_sibling = *children, .place = MAP_ABSENT, .byte = text.data[i]};
             *children = node;
         }
         children = &nodes[node].first_child;
     }
     nodes[node].place = place;
+}
+
+// DeepSeek does not mark the tokens of its roles as special.
+static bool is_control(const AddedToken *token) {
+    bool is_meant = token->special || str_starts_with(token->text, STR("<｜"));
+    return is_meant && str_trim(token->text).size && token->text.size <= LONGEST_TOKEN;
 }
 
 bool added_tokens_load(AddedTokens *added, const Json *list, const Json *config, const Vocabulary *vocabulary,
@@ -144,6 +148,7 @@ bool added_tokens_load(AddedTokens *added, const Json *list, const Json *config,
     ARRAY_PUSH(&added->nodes, (TrieNode){0}); // NO_NODE
     for (size_t place = 0; place < added->tokens.count; place++) {
         AddedToken *token = &added->tokens.items[place];
+        if (is_control(token)) insert(added, added->control_roots, token->text, (int32_t)place);
         Buffer storage = {0};
         if (token->normalized) token->text = normalizer_apply(normalizer, token->text, &storage);
         token->text = str_copy(arena, token->text);
@@ -152,7 +157,7 @@ bool added_tokens_load(AddedTokens *added, const Json *list, const Json *config,
             return error_set(error, "added token %d has %zu bytes; it must have from 1 to %d", token->id,
                              token->text.size, LONGEST_TOKEN);
         }
-        insert(added, (int32_t)place);
+        insert(added, added->roots[token->normalized], token->text, (int32_t)place);
     }
     added->word_character = pattern_compile(STR("[" WORD_CHARACTERS "]"), error);
     return added->word_character != NULL;
@@ -164,17 +169,28 @@ void added_tokens_free(AddedTokens *added) {
     pcre2_code_free(added->word_character);
 }
 
-static const AddedToken *longest_at(const AddedTokenSearch *search, size_t at) {
-    const AddedTokens *added = search->added;
+// The longest token that starts the text, or NULL. *size is that of its spelling.
+static const AddedToken *longest_at(const AddedTokens *added, const int32_t *roots, Str text, size_t *size) {
     const AddedToken *longest = NULL;
-    int32_t node = added->roots[search->form][(uint8_t)search->text.data[at]];
-    while (node != NO_NODE) {
+    int32_t node = roots[(uint8_t)text.data[0]];
+    for (size_t read = 1; node != NO_NODE; read++) {
         const TrieNode *reached = &added->nodes.items[node];
-        if (reached->place != MAP_ABSENT) longest = &added->tokens.items[reached->place];
-        if (++at == search->text.size) break;
-        node = find_sibling(added, reached->first_child, search->text.data[at]);
+        if (reached->place != MAP_ABSENT) {
+            longest = &added->tokens.items[reached->place];
+            *size = read;
+        }
+        if (read == text.size) break;
+        node = find_sibling(added, reached->first_child, text.data[read]);
     }
     return longest;
+}
+
+Str added_tokens_find_control(const AddedTokens *added, Str text) {
+    for (size_t at = 0, size; at < text.size; at++) {
+        if (longest_at(added, added->control_roots, str_after(text, at), &size))
+            return str_slice(text, at, at + size);
+    }
+    return STR("");
 }
 
 // Both are empty at the text's edge.
@@ -221,8 +237,10 @@ static TextRange with_spaces(const AddedTokenSearch *search, const AddedToken *t
 
 int32_t added_tokens_next(AddedTokenSearch *search, TextRange *before) {
     for (size_t at = search->searched; at < search->text.size;) {
-        const AddedToken *token = longest_at(search, at);
-        TextRange span = {at, at + (token ? token->text.size : 1)};
+        size_t size = 1;
+        const AddedToken *token =
+            longest_at(search->added, search->added->roots[search->form], str_after(search->text, at), &size);
+        TextRange span = {at, at + size};
         at = span.end;
         if (!token || (token->single_word && touches_word(search, span))) continue;
         span = with_spaces(search, token, span);

@@ -19,7 +19,8 @@ typedef struct {
     int32_t eos;     // the id of the config's eos_token, or NO_TOKEN
     int32_t next_id; // for a token that the model lacks
     ARRAY(struct TrieNode) nodes;
-    int32_t roots[2][256]; // by form and first byte
+    int32_t roots[2][256];      // by form and first byte
+    int32_t control_roots[256]; // of the control tokens as they are typed, whatever their form
     Pattern *word_character;
 } AddedTokens;
 
@@ -27,6 +28,9 @@ typedef struct {
 bool added_tokens_load(AddedTokens *added, const Json *list, const Json *config, const Vocabulary *vocabulary,
                        const Normalizer *normalizer, Arena *arena, Error *error);
 void added_tokens_free(AddedTokens *added);
+
+// As tokenizer_find_control.
+Str added_tokens_find_control(const AddedTokens *added, Str text);
 
 // A walk through one text. Set the first four fields; zero the rest.
 typedef struct {

@@ -134,7 +134,7 @@ typedef struct {
     Tokens *out;
     Matcher matcher;
     MergeScratch scratch;
-    Buffer normalized;
+    Buffer normalized, normalized_mask;
     bool met_unknown;
 } Encoder;
 
@@ -145,17 +145,26 @@ static void encode_word(void *context, Str word) {
 }
 
 // Cuts out the added tokens of one form, and passes the text between them on.
-static void encode_text(Encoder *encoder, TextForm form, Str text, bool at_start) {
+static void encode_text(Encoder *encoder, TextForm form, Str text, Str mask, bool at_start) {
     const Tokenizer *tokenizer = encoder->tokenizer;
     AddedTokenSearch search = {
-        .added = &tokenizer->added, .matcher = &encoder->matcher, .form = form, .text = text};
+        .added = &tokenizer->added, .matcher = &encoder->matcher, .form = form, .text = mask};
     for (;;) {
         TextRange span;
         int32_t id = added_tokens_next(&search, &span);
         Str between = str_slice(text, span.begin, span.end);
         if (between.size && form == RAW_TEXT) {
             Str normalized = normalizer_apply(&tokenizer->normalizer, between, &encoder->normalized);
-            encode_text(encoder, NORMALIZED_TEXT, normalized, at_start);
+            Str masked = str_slice(mask, span.begin, span.end);
+            masked = masked.data == between.data
+                         ? normalized
+                         : normalizer_apply(&tokenizer->normalizer, masked, &encoder->normalized_mask);
+            if (masked.size == normalized.size) {
+                encode_text(encoder, NORMALIZED_TEXT, normalized, masked, at_start);
+            } else { // the two no longer line up, and then it is safer to find no token
+                pretokenizer_split(&tokenizer->pretokenizer, &encoder->matcher, normalized, at_start,
+                                   (WordSink){encode_word, encoder});
+            }
         } else if (between.size) {
             pretokenizer_split(&tokenizer->pretokenizer, &encoder->matcher, between, at_start,
                                (WordSink){encode_word, encoder});
@@ -167,14 +176,25 @@ static void encode_text(Encoder *encoder, TextForm form, Str text, bool at_start
 }
 
 bool tokenizer_encode(const Tokenizer *tokenizer, Str text, bool add_special, Tokens *out, Error *error) {
+    return tokenizer_encode_masked(tokenizer, text, text, add_special, out, error);
+}
+
+Str tokenizer_find_control(const Tokenizer *tokenizer, Str text) {
+    return added_tokens_find_control(&tokenizer->added, text);
+}
+
+bool tokenizer_encode_masked(const Tokenizer *tokenizer, Str text, Str mask, bool add_special, Tokens *out,
+                             Error *error) {
+    INVARIANT(mask.size == text.size);
     if (!utf8_is_valid(text)) return error_set(error, "the text is not valid UTF-8");
     size_t count_before = out->count;
     Encoder encoder = {.tokenizer = tokenizer, .out = out, .matcher = matcher_start(text.size)};
     if (add_special) ARRAY_APPEND(out, tokenizer->before_text.items, tokenizer->before_text.count);
-    encode_text(&encoder, RAW_TEXT, text, true);
+    encode_text(&encoder, RAW_TEXT, text, mask, true);
     if (add_special) ARRAY_APPEND(out, tokenizer->after_text.items, tokenizer->after_text.count);
     merge_scratch_free(&encoder.scratch);
     buffer_free(&encoder.normalized);
+    buffer_free(&encoder.normalized_mask);
 
     bool ok = matcher_finish(&encoder.matcher, error);
     if (ok && encoder.met_unknown) {

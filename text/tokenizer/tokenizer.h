@@ -23,6 +23,11 @@ Str tokenizer_piece(const Tokenizer *tokenizer, int32_t id);
 
 // Appends the ids of valid UTF-8 text, in time n log n at worst. `add_special` adds the likes of BOS.
 bool tokenizer_encode(const Tokenizer *tokenizer, Str text, bool add_special, Tokens *out, Error *error);
+// The same, but added tokens are sought in `mask`: the text, with some characters replaced by as many bytes.
+bool tokenizer_encode_masked(const Tokenizer *tokenizer, Str text, Str mask, bool add_special, Tokens *out,
+                             Error *error);
+// Where the text first spells a token that structures a chat, such as <|im_end|>. Empty if nowhere.
+Str tokenizer_find_control(const Tokenizer *tokenizer, Str text);
 
 // Turns a stream of ids into text in whole characters. Set the first two fields; zero the rest.
 typedef struct {
