@@ -183,6 +183,7 @@ static void drain_replica(Engine *engine, Replica *replica, void (*handler)(cons
     Events events = scheduler->events;
     scheduler->events = engine->delivering;
     pthread_mutex_unlock(&replica->lock);
+    if (events.queue.count >= MOST_WAITING_EVENTS) replica_notify(replica);
 
     for (Sequence *sequence; (sequence = TAILQ_FIRST(&leaving));) {
         TAILQ_REMOVE(&leaving, sequence, in_queue);

@@ -49,7 +49,8 @@ static bool run_steps(Replica *replica, Supervisor *supervisor) {
         send_masks(replica, supervisor, &masks);
 
         pthread_mutex_lock(&replica->lock);
-        bool planned = scheduler_plan(&replica->scheduler, &plan, clock_seconds());
+        bool planned = replica->scheduler.events.queue.count < MOST_WAITING_EVENTS &&
+                       scheduler_plan(&replica->scheduler, &plan, clock_seconds());
         bool has_room = replica->scheduler.step_count < replica->scheduler.most_steps;
         bool has_events = replica->scheduler.events.queue.count > 0;
         pthread_mutex_unlock(&replica->lock);

@@ -19,6 +19,9 @@ typedef struct {
     pthread_mutex_t matchers_lock; // constraints are shared, and their matchers are for one thread at a time
 } SharedByReplicas;
 
+// No step is planned while so many events wait, which bounds their memory if the caller falls behind.
+enum { MOST_WAITING_EVENTS = 8192 };
+
 // From best to worst.
 typedef enum { REPLICA_UP, REPLICA_RESTARTING, REPLICA_DEAD } ReplicaState;
 

@@ -131,6 +131,7 @@ bool follow_first_node(const NodeOptions *options, NodeFacts *own, const EngineO
     log_info("%s has reached node 0, which serves once all have come", own->name);
     signal(SIGINT, count_signal);
     signal(SIGTERM, count_signal);
+    if (signal(SIGHUP, count_signal) == SIG_IGN) signal(SIGHUP, SIG_IGN); // as under nohup
     for (double leave_at = INFINITY; !follower.dismissed && signals < 2;) {
         take_turn(&follower);
         if (signals && leave_at == INFINITY) leave_at = clock_seconds() + GRACE_SECONDS;

@@ -11,23 +11,42 @@ static int biases_of(const ScheduledSpan *span) {
     return span->draws ? span->sequence->request.bias_count : 0;
 }
 
-static int missing_biases(const BiasTable *table, const ScheduledSpan *span) {
-    return span->sequence->bias_era == table->era ? 0 : biases_of(span);
+static bool lacks_biases(const BiasTable *table, const ScheduledSpan *span) {
+    return biases_of(span) > 0 && span->sequence->bias_era != table->era;
+}
+
+// Siblings share one list, and so one place in the table. NULL if none has a place.
+static const Sequence *placed_sibling(const BiasTable *table, const ScheduledSpans *step,
+                                      const Sequence *sequence) {
+    for (size_t i = 0; i < step->count; i++) {
+        const Sequence *other = step->items[i].sequence;
+        if (other->bias_era == table->era && other->request.biases == sequence->request.biases) return other;
+    }
+    return NULL;
+}
+
+// False if they do not all fit.
+static bool place_biases(Plan *plan, const ScheduledSpans *step, BiasTable *table) {
+    plan->biases.count = 0;
+    plan->first_bias = table->used;
+    for (const ScheduledSpan *span = step->items; span < step->items + step->count; span++) {
+        if (!lacks_biases(table, span)) continue;
+        Sequence *sequence = span->sequence;
+        const Sequence *sibling = placed_sibling(table, step, sequence);
+        sequence->bias_era = table->era;
+        sequence->first_bias = sibling ? sibling->first_bias : table->used;
+        if (sibling) continue;
+        table->used += biases_of(span);
+        if (table->used > table->room) return false;
+        ARRAY_APPEND(&plan->biases, sequence->request.biases, biases_of(span));
+    }
+    return true;
 }
 
 static void write_biases(Plan *plan, const ScheduledSpans *step, BiasTable *table) {
-    int missing = 0;
-    for (size_t i = 0; i < step->count; i++) missing += missing_biases(table, &step->items[i]);
-    if (table->used + missing > table->room) bias_table_clear(table);
-    plan->first_bias = table->used;
-    for (const ScheduledSpan *span = step->items; span < step->items + step->count; span++) {
-        if (!missing_biases(table, span)) continue;
-        Sequence *sequence = span->sequence;
-        sequence->bias_era = table->era;
-        sequence->first_bias = table->used;
-        table->used += biases_of(span);
-        ARRAY_APPEND(&plan->biases, sequence->request.biases, biases_of(span));
-    }
+    if (place_biases(plan, step, table)) return;
+    bias_table_clear(table);
+    INVARIANT(place_biases(plan, step, table));
 }
 
 static void write_entry(Plan *plan, const ScheduledSpan *span, int block_size) {
@@ -56,7 +75,7 @@ static void write_entry(Plan *plan, const ScheduledSpan *span, int block_size) {
 
 void plan_write(Plan *plan, const ScheduledSpans *step, int block_size, BiasTable *biases) {
     _Static_assert(STEPS_A_RANK <= 2, "a plan can name only the draws of the step just before it");
-    plan->entries.count = plan->tokens.count = plan->blocks.count = plan->biases.count = 0;
+    plan->entries.count = plan->tokens.count = plan->blocks.count = 0;
     plan->masks_follow = false;
     write_biases(plan, step, biases);
     for (const ScheduledSpan *span = step->items; span < step->items + step->count; span++) {

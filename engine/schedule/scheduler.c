@@ -18,6 +18,8 @@
 #include "engine/schedule/pacing.h"
 #include "engine/schedule/recurrence.h"
 
+enum { FEW_BIASES = 1024 };
+
 static const char NOT_FINITE[] =
     "the model's logits are not finite; check its weights and the request's penalties";
 
@@ -48,7 +50,6 @@ static void leave_queue(Scheduler *scheduler, Sequence *sequence) {
     if (sequence->state == SEQUENCE_RUNNING) {
         TAILQ_REMOVE(&scheduler->running, sequence, in_queue);
         scheduler->running_count--;
-        scheduler->running_biases -= sequence->request.bias_count;
         blocks_release(&scheduler->pool, &sequence->table);
         sequence->computed = 0;
         if (scheduler->suspect == sequence) scheduler->suspect = NULL;
@@ -106,7 +107,6 @@ static void put_back_youngest(Scheduler *scheduler) {
 
 static bool admit(Scheduler *scheduler, Sequence *sequence, double now) {
     const GenerationRequest *request = &sequence->request;
-    if (scheduler->running_biases + request->bias_count > scheduler->limits.bias_room) return false;
     blocks_match(&scheduler->pool, &sequence->table, sequence->tokens.items, skippable(sequence));
     int spare = pace_spare_blocks(&scheduler->limits, &scheduler->running, scheduler->running_count);
     if (!blocks_reserve(&scheduler->pool, &sequence->table, sequence_goal(sequence), spare)) {
@@ -117,7 +117,6 @@ static bool admit(Scheduler *scheduler, Sequence *sequence, double now) {
     sequence->state = SEQUENCE_RUNNING;
     TAILQ_INSERT_TAIL(&scheduler->running, sequence, in_queue);
     scheduler->running_count++;
-    scheduler->running_biases += request->bias_count;
     if (sequence->was_preempted) return true;
     sequence->scheduled_at = now;
     if (scheduler->prefix_caching) scheduler->totals.cache_queries += request->prompt_count;
@@ -168,6 +167,29 @@ static bool next_block_is_coming(const Scheduler *scheduler, const Sequence *seq
 
 // Choosing a step's work.
 
+// The device's table holds the biases of one step. They get into it in order of arrival, and a sequence whose
+// biases do not fit sits the step out, without holding up anybody behind it.
+static void seat_biases(Scheduler *scheduler, Sequence *sequence) {
+    int count = sequence->request.bias_count, room = scheduler->limits.bias_room;
+    if (sequence->request.biases == scheduler->last_biases) count = 0;   // a sibling's
+    if (count > FEW_BIASES && scheduler->step_biases) room -= room / 16; // which is kept for those with few
+    sequence->lacks_bias_room = count > 0 && scheduler->step_biases + count > room;
+    if (sequence->lacks_bias_room || !count) return;
+    scheduler->step_biases += count;
+    scheduler->last_biases = sequence->request.biases;
+}
+
+static void seat_running_biases(Scheduler *scheduler) {
+    scheduler->step_biases = 0;
+    scheduler->last_biases = NULL;
+    Sequence *sequence;
+    TAILQ_FOREACH(sequence, &scheduler->running, in_queue) seat_biases(scheduler, sequence);
+}
+
+static bool sits_out(const Scheduler *scheduler, const Sequence *sequence) {
+    return awaits_token(scheduler, sequence) || (sequence->lacks_bias_room && sequence != scheduler->suspect);
+}
+
 static void choose(Scheduler *scheduler, Sequence *sequence) {
     bool has_streams = scheduler->chosen.count > 0 && scheduler->chosen.items[0].count == 1;
     int most = has_streams ? pace_chunk(scheduler->budget, sequence->computed) : scheduler->budget;
@@ -201,14 +223,14 @@ static void choose_decodes(Scheduler *scheduler, size_t most) {
     Sequence *sequence = TAILQ_FIRST(&scheduler->running);
     for (; sequence && scheduler->budget > 0 && scheduler->chosen.count < most;
          sequence = TAILQ_NEXT(sequence, in_queue)) {
-        if (sequence_tokens_left(sequence) != 1 || awaits_token(scheduler, sequence)) continue;
+        if (sequence_tokens_left(sequence) != 1 || sits_out(scheduler, sequence)) continue;
         if (!make_room(scheduler, sequence)) return;
         choose(scheduler, sequence);
     }
 }
 
 static void choose_prefill(Scheduler *scheduler, Sequence *sequence) {
-    if (awaits_token(scheduler, sequence)) return;
+    if (sits_out(scheduler, sequence)) return;
     skip_cached_tokens(scheduler, sequence);
     if (!next_block_is_coming(scheduler, sequence)) choose(scheduler, sequence);
 }
@@ -229,6 +251,7 @@ static void choose_newcomers(Scheduler *scheduler, double now) {
             scheduler->suspect = sequence;
             return;
         }
+        seat_biases(scheduler, sequence);
         choose_prefill(scheduler, sequence);
     }
 }
@@ -238,6 +261,7 @@ static void choose_step(Scheduler *scheduler, double now) {
     scheduler->budget = scheduler->limits.max_num_batched_tokens;
     if (!scheduler->suspect) {
         Pace pace = pace_step(&scheduler->limits, &scheduler->running, &scheduler->waiting);
+        seat_running_biases(scheduler);
         choose_decodes(scheduler, pace.decodes);
         scheduler->budget = MIN(scheduler->budget, pace.prompt_tokens);
         choose_prefills(scheduler);

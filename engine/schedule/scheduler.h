@@ -14,7 +14,8 @@ typedef struct {
     BlockPool pool;
     SequenceQueue running, waiting; // end to end, they are in order of arrival, but for suspects
     int running_count, waiting_count;
-    int running_biases; // of those that run, so that any step's fit the table
+    int step_biases;              // those that the step being chosen may need,
+    const TokenBias *last_biases; // and the last list of them
     BiasTable biases;
     MaskTable masks;
     EngineLoad totals;              // its counters

@@ -27,6 +27,7 @@ struct Sequence {
     // Only its replica's thread touches these, so they need no lock.
     uint64_t bias_era;          // in which its biases were put in the device's table, or 0
     int32_t first_bias;         // and where
+    bool lacks_bias_room;       // in the step being chosen
     ConstraintMatcher *matcher; // or NULL
     int matched;                // how many drawn tokens that has been given
     const char *dead_end;       // or why no token can follow them

@@ -14,7 +14,7 @@ enum {
     MOST_GPU_TOKENS = 1 << 24,
     MOST_CPU_TOKENS = 1 << 20,
     MAX_INDEX = 1 << 30,   // slots and the entries of a step's block tables are numbered in 32 bits
-    MOST_BIASES = 1 << 20, // of all running requests together
+    MOST_BIASES = 1 << 20, // in one step
     SPARE_MASKS = 1024,    // beyond one step's, so that those in common use stay on the device
     STATES_A_SEQUENCE = 4, // its own, a snapshot of its prompt and two of its reply
     SPARE_STATES = 64,     // for the snapshots of chats between their turns

@@ -107,6 +107,7 @@ int worker_main(void) {
     prctl(PR_SET_PDEATHSIG, SIGKILL); // a parent that died before this has ended the channel
     signal(SIGINT, SIG_IGN);          // the front decides when to stop,
     signal(SIGTERM, SIG_IGN);         // even where a service manager signals every process
+    signal(SIGHUP, SIG_IGN);          // or a terminal does
     signal(SIGTTOU, SIG_IGN);         // it logs from outside the terminal's foreground group
 
     Channel channel = {.socket = WORKER_SOCKET};

@@ -431,7 +431,6 @@ static void simulate(uint64_t seed) {
     totals.preemptions += world->scheduler.totals.preemptions;
     totals.fed_tokens += world->runner.fed_tokens;
     totals.bias_eras += world->scheduler.biases.era - 1 - world->scheduler.totals.restarts;
-    CHECK(world->scheduler.running_biases == 0);
 
     scheduler_close(&world->scheduler);
     CHECK(world->constraints[0].matchers == 0 && world->constraints[1].matchers == 0);

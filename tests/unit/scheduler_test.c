@@ -186,6 +186,22 @@ static void biases_and_fixed_masks_are_sent_once_and_with_the_plan(void) {
     scheduler_close(&scheduler);
 }
 
+static void many_biases_hold_up_nobody_else(void) {
+    start(32, 8, 64);
+    Reply replies[4] = {0};
+    GenerationRequest request = {.prompt_count = 2, .max_tokens = 4, .bias_count = 3};
+    request.biases = (TokenBias[]){{DRAWN, 1}, {3, 1}, {4, 1}};
+    for (int i = 0; i < 2; i++) add_request(&replies[i], i, request);
+    request.bias_count = 1;
+    add_request(&replies[2], 2, request);
+    request.bias_count = 0;
+    add_request(&replies[3], 3, request);
+    CHECK(step() && plan.entries.count == 3 && plan.biases.count == 4);
+    while (step()) continue;
+    for (int i = 0; i < 4; i++) CHECK(replies[i].finish == FINISH_LENGTH);
+    scheduler_close(&scheduler);
+}
+
 static void a_constraint_delays_only_the_masks(void) {
     start(32, 8, 64);
     Reply constrained = {0}, other = {0};
@@ -363,6 +379,7 @@ int main(void) {
     without_prefix_caching_only_a_family_shares();
     only_equal_salts_share();
     biases_and_fixed_masks_are_sent_once_and_with_the_plan();
+    many_biases_hold_up_nobody_else();
     a_constraint_delays_only_the_masks();
     the_youngest_is_preempted_once_and_nobody_overtakes_it();
     a_budget_of_one_token_wastes_no_step();
