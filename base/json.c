@@ -80,29 +80,65 @@ const Json *json_merge(Arena *arena, const Json *base, const Json *changes) {
     return merged;
 }
 
+Json json_copy(Arena *arena, const Json *value) {
+    if (!value) return (Json){.type = JSON_NULL};
+    Json copy = *value;
+    if (value->key.data) copy.key = str_copy(arena, value->key);
+    if (value->type == JSON_STRING) copy.string = str_copy(arena, value->string);
+    if (json_digits(value)) copy.digits = str_copy(arena, str_from(value->digits)).data;
+    if (value->type != JSON_ARRAY && value->type != JSON_OBJECT) return copy;
+    Json *items = ARENA_NEW(arena, Json, value->count);
+    for (size_t i = 0; i < value->count; i++) items[i] = json_copy(arena, &value->items[i]);
+    copy.items = items;
+    return copy;
+}
+
 const Json *json_with(Arena *arena, const Json *base, const char *key, Json value) {
     Json member = json_named(key, value), changes = json_of_items(JSON_OBJECT, &member, 1);
     return json_merge(arena, base, &changes);
 }
 
-void json_write_string(Buffer *out, Str text) {
+static bool needs_escape(unsigned char c) {
+    return c < ' ' || c == '"' || c == '\\';
+}
+
+// Escapes the characters that begin the text and need it, and returns how many they are.
+static size_t write_escapes(Buffer *out, Str text) {
     static const char short_escapes[] = {
         ['\b'] = 'b', ['\t'] = 't', ['\n'] = 'n', ['\f'] = 'f', ['\r'] = 'r', ['"'] = '"', ['\\'] = '\\'};
-    buffer_append_char(out, '"');
-    size_t written = 0;
-    for (size_t at = 0; at < text.size; at++) {
-        unsigned char c = (unsigned char)text.data[at];
-        if (c >= ' ' && c != '"' && c != '\\') continue;
-        utf8_append_repaired(out, str_slice(text, written, at));
-        written = at + 1;
+    size_t count = 0, size = 0;
+    for (; count < text.size && needs_escape(text.data[count]); count++)
+        size += short_escapes[(unsigned char)text.data[count]] ? 2 : 6;
+    char *room = buffer_extend(out, size);
+    for (size_t i = 0; i < count; i++) {
+        unsigned char c = (unsigned char)text.data[i];
         if (short_escapes[c]) {
-            buffer_append(out, (Str){(char[]){'\\', short_escapes[c]}, 2});
+            room = mempcpy(room, (char[]){'\\', short_escapes[c]}, 2);
         } else {
-            buffer_printf(out, "\\u%04x", c);
+            room = mempcpy(room, "\\u00", 4);
+            *room++ = (char)('0' + c / 16);
+            *room++ = "0123456789abcdef"[c % 16];
         }
     }
-    utf8_append_repaired(out, str_after(text, written));
+    return count;
+}
+
+void json_write_string(Buffer *out, Str text) {
     buffer_append_char(out, '"');
+    while (text.size) {
+        size_t plain = 0;
+        while (plain < text.size && !needs_escape(text.data[plain])) plain++;
+        utf8_append_repaired(out, str_slice(text, 0, plain));
+        text = str_after(text, plain);
+        if (text.size) text = str_after(text, write_escapes(out, text));
+    }
+    buffer_append_char(out, '"');
+}
+
+size_t json_string_size_bound(Str text) {
+    size_t size = text.size + 2;
+    for (size_t i = 0; i < text.size; i++) size += needs_escape(text.data[i]) ? 5 : 0;
+    return size;
 }
 
 void json_write_double(Buffer *out, double value) {

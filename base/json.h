@@ -91,8 +91,13 @@ static inline size_t json_count(const Json *value) {
 const Json *json_merge(Arena *arena, const Json *base, const Json *changes);
 const Json *json_with(Arena *arena, const Json *base, const char *key, Json value);
 
+// One that shares nothing with the value.
+Json json_copy(Arena *arena, const Json *value);
+
 // In quotes, escaped as json.dumps(ensure_ascii=False) does; bad UTF-8 becomes U+FFFD.
 void json_write_string(Buffer *out, Str text);
+// The most that it writes for valid UTF-8.
+size_t json_string_size_bound(Str text);
 // The shortest digits that read back equal, spelled as Python's repr spells them. JSON has no NaN or
 // infinity: they become null.
 void json_write_double(Buffer *out, double value);

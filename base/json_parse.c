@@ -7,10 +7,15 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/map.h"
+#include "base/quota.h"
 #include "base/utf8.h"
 
 // Stands for NUL inside cJSON; valid UTF-8 never holds it.
 #define NUL_STAND_IN '\xff'
+
+// The most memory for a value and its key, besides their text, in cJSON's tree and in ours.
+enum { BYTES_A_VALUE = 200, BYTES_A_KEY = 120 };
+static const char NO_MEMORY[] = "more than there is memory for";
 
 typedef struct {
     Str source;
@@ -119,6 +124,7 @@ static bool starts_with_closing_bracket(const char *text) {
 
 static const char *scan(Parser *parser) {
     const char *problem = NULL;
+    size_t trees = 2 * parser->source.size; // what they will take
     for (ptrdiff_t depth = 0; !problem && parser->at < parser->source.size;) {
         unsigned char c = (unsigned char)parser->text[parser->at];
         if (c == '"') {
@@ -134,10 +140,12 @@ static const char *scan(Parser *parser) {
         } else {
             depth += (c == '[' || c == '{') - (c == ']' || c == '}');
             if (depth > JSON_MAX_DEPTH) return "more than 128 levels of nesting";
+            trees += c == ',' || c == '[' || c == '{' ? BYTES_A_VALUE : c == ':' ? BYTES_A_KEY : 0;
+            if (c == ',' && !meter_reserve(trees)) return NO_MEMORY;
             parser->at++;
         }
     }
-    return problem;
+    return problem || meter_reserve(trees) ? problem : NO_MEMORY;
 }
 
 static Str copy_string(Arena *arena, const char *text) {
@@ -192,17 +200,20 @@ static void report(const Parser *parser, const char *problem, Error *error) {
 
 const Json *json_parse(Arena *arena, Str text, Error *error) {
     Parser parser = {.source = utf8_skip_mark(text), .arena = arena};
-    Buffer copy = {0};
-    buffer_append(&copy, parser.source);
-    parser.text = copy.data;
+    size_t size = parser.source.size;
+    if (!meter_reserve(3 * size)) {
+        report(&parser, NO_MEMORY, error);
+        return NULL;
+    }
+    parser.text = copy_items(NEW(char, size + 1), parser.source.data, size, 1);
 
     Json *root = NULL;
     const char *problem = scan(&parser);
     if (!problem) {
-        const char *end = copy.data;
-        cJSON *tree = cJSON_ParseWithLengthOpts(copy.data, copy.size + 1, &end, true);
-        parser.at = (size_t)(end - copy.data);
-        problem = parser.at >= copy.size ? "an early end" : "an unexpected character";
+        const char *end = parser.text;
+        cJSON *tree = cJSON_ParseWithLengthOpts(parser.text, size + 1, &end, true);
+        parser.at = (size_t)(end - parser.text);
+        problem = parser.at >= size ? "an early end" : "an unexpected character";
         if (tree) {
             root = ARENA_NEW(arena, Json, 1);
             *root = copy_tree(&parser, tree);
@@ -210,8 +221,8 @@ const Json *json_parse(Arena *arena, Str text, Error *error) {
         cJSON_Delete(tree);
     }
     if (!root) report(&parser, problem, error);
-    buffer_free(&copy);
-    free(parser.numbers.items);
+    deallocate(parser.text);
+    deallocate(parser.numbers.items);
     return root;
 }
 

@@ -44,7 +44,7 @@ static void grow(Map *map) {
     for (size_t i = 0; i < old.capacity; i++) {
         if (old.slots[i].hash) *find_slot(map, old.slots[i].key, old.slots[i].hash) = old.slots[i];
     }
-    free(old.slots);
+    deallocate(old.slots);
 }
 
 int32_t map_get(const Map *map, Str key) {
@@ -65,6 +65,6 @@ int32_t *map_entry(Map *map, Str key) {
 }
 
 void map_free(Map *map) {
-    free(map->slots);
+    deallocate(map->slots);
     *map = (Map){0};
 }

@@ -1,10 +1,12 @@
 #include "base/memory.h"
 
+#include <malloc.h>
 #include <stdalign.h>
 #include <stdint.h>
 
 #include "base/error.h"
 #include "base/numbers.h"
+#include "base/quota.h"
 
 enum { SMALLEST_CHUNK = 4096, LARGEST_CHUNK = 1 << 20 };
 
@@ -19,12 +21,27 @@ static void *or_die(void *memory, size_t count, size_t size) {
     return memory;
 }
 
+// With malloc's own header.
+static size_t footprint(void *memory) {
+    return memory ? malloc_usable_size(memory) + sizeof(size_t) : 0;
+}
+
 void *allocate(size_t count, size_t size) {
-    return or_die(calloc(MAX(count, 1), size), count, size);
+    void *memory = or_die(calloc(MAX(count, 1), size), count, size);
+    if (meter_runs()) meter_record(0, footprint(memory));
+    return memory;
 }
 
 void *reallocate(void *memory, size_t count, size_t size) {
-    return or_die(reallocarray(memory, MAX(count, 1), size), count, size);
+    size_t before = meter_runs() ? footprint(memory) : 0;
+    memory = or_die(reallocarray(memory, MAX(count, 1), size), count, size);
+    if (meter_runs()) meter_record(before, footprint(memory));
+    return memory;
+}
+
+void deallocate(void *memory) {
+    if (meter_runs()) meter_record(footprint(memory), 0);
+    free(memory);
 }
 
 void *arena_allocate(Arena *arena, size_t count, size_t size) {
@@ -51,7 +68,7 @@ void *arena_allocate(Arena *arena, size_t count, size_t size) {
 void arena_free(Arena *arena) {
     while (arena->chunk) {
         ArenaChunk *previous = arena->chunk->previous;
-        free(arena->chunk);
+        deallocate(arena->chunk);
         arena->chunk = previous;
     }
     arena->total = 0;

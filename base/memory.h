@@ -5,9 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-// Zeroed; release with free().
+// Zeroed; release with free(), or with deallocate where a meter of base/quota.h may run.
 void *allocate(size_t count, size_t size) __attribute__((returns_nonnull));
 void *reallocate(void *memory, size_t count, size_t size) __attribute__((returns_nonnull));
+void deallocate(void *memory);
 #define NEW(type, count) ((type *)allocate(count, sizeof(type)))
 
 // A growing array. Zero is empty; release with free(array.items).

@@ -98,7 +98,7 @@ void buffer_consume(Buffer *buffer, size_t size) {
 }
 
 void buffer_free(Buffer *buffer) {
-    free(buffer->data);
+    deallocate(buffer->data);
     *buffer = (Buffer){0};
 }
 

@@ -1,4 +1,4 @@
-"""Soaks a server of its own, a tiny random model on the CPU, in good and bad requests over loopback."""
+"""Soaks a server of its own, a tiny random model on the CPU, in all kinds of requests over loopback."""
 
 import argparse
 import asyncio
@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -28,7 +28,11 @@ PATIENCE_SECONDS = 300  # for any one request
 MEMORY_SAMPLES = 10
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
-TEMPLATE = "{{ tools | tojson }}{% for message in messages %}{{ message.content }}{% endfor %}"
+TEMPLATE = (
+    "{{ tools | tojson }}{{ 'a' * fill | default(0) }}"
+    "{% for message in messages %}{{ message.content }}{% endfor %}"
+)
+MIB = 2**20
 
 
 @dataclass
@@ -36,6 +40,7 @@ class Request:
     data: bytes
     status: int = 200
     leaves: Literal["never", "while sending", "while waiting", "while reading"] = "never"
+    is_heavy: bool = False  # it may be too large for the budget, and its reply is read late
 
 
 def post(route: str, body: object) -> bytes:
@@ -81,6 +86,38 @@ def bad_request(chance: random.Random) -> Request:
     )
 
 
+def heavy_request(chance: random.Random, budget: int) -> bytes:
+    """Within the documented limits. Each kind is heavy in another place, up to more than the budget."""
+    size = int(budget * 2 ** chance.uniform(-5, 1))
+    short = {"prompt": "a", "max_tokens": 1}
+    chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
+    values = min(size // 200, 1_000_000)
+    names = (f"{size}-{i}" for i in range(min(size // 4000, 20_000)))
+    echo = {"prompt": ["\x01" * 1000] * 16, "n": min(size // 100_000 + 1, 128), "echo": True}
+    kinds: list[Callable[[], tuple[str, dict[str, Any]]]] = [
+        lambda: (COMPLETIONS, short | {"user": "u" * min(size // 3, 30 * MIB)}),
+        lambda: (COMPLETIONS, short | {"user": [0] * values}),
+        lambda: (COMPLETIONS, short | {"json_schema": {"examples": [0] * min(values, 500_000)}}),
+        lambda: (COMPLETIONS, short | {"json_schema": {"properties": dict.fromkeys(names, True)}}),
+        lambda: (
+            COMPLETIONS,
+            short | {"prompt": "a" * min(size // 10, 8 * MIB), "truncate_prompt_tokens": 9},
+        ),
+        lambda: (COMPLETIONS, short | {"stop": ["a" * 4096] * 256}),
+        lambda: (COMPLETIONS, echo | {"max_tokens": 0}),
+        lambda: (COMPLETIONS, echo | {"prompt": "a" * 500, "n": 8, "max_tokens": 0, "logprobs": 20}),
+        lambda: (CHAT, chat | {"n": 128, "max_tokens": 20, "logprobs": True, "top_logprobs": 20}),
+        lambda: (CHAT, chat | {"messages": [{"role": "user"}] * (values // 2)}),
+        lambda: (CHAT, chat | {"chat_template_kwargs": {"fill": min(size // 10, 60 * MIB)}}),
+        lambda: ("/tokenize", {"prompt": "a" * min(size // 20, 30 * MIB)}),
+        lambda: ("/detokenize", {"tokens": [1] * values}),
+    ]
+    route, fields = chance.choice(kinds)()
+    if route == CHAT:
+        fields["truncate_prompt_tokens"] = 9
+    return post(route, fields | {"stream": chance.random() < 0.5})
+
+
 def draw_request(chance: random.Random) -> Request:
     share = chance.random()
     if share < 0.15:
@@ -99,12 +136,12 @@ async def read_reply(reader: asyncio.StreamReader) -> tuple[int, bytes, bool]:
     """Its status, its body, and whether the connection goes on."""
     head = io.BytesIO(await reader.readuntil(b"\r\n\r\n"))
     status, headers = int(head.readline().split()[1]), http.client.parse_headers(head)
-    body = await reader.readexactly(int(headers.get("Content-Length", 0)))
+    parts = [await reader.readexactly(int(headers.get("Content-Length", 0)))]
     size = int("Transfer-Encoding" in headers)
     while size:
         size = int(await reader.readline(), 16)
-        body += (await reader.readexactly(size + 2))[:-2]
-    return status, body, headers["Connection"] != "close"
+        parts.append((await reader.readexactly(size + 2))[:-2])
+    return status, b"".join(parts), headers["Connection"] != "close"
 
 
 def is_sound(status: int, body: bytes) -> bool:
@@ -121,6 +158,8 @@ class Soak:
     port: int
     count: int
     kills: int
+    budget: int
+    heavy_share: float
     sent: int = 0
     outcomes: Counter[str] = field(default_factory=Counter)
     faults: list[str] = field(default_factory=list)
@@ -138,7 +177,15 @@ class Soak:
             for worker in children_of(self.pid):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(worker, signal.SIGKILL)
-        return draw_request(random.Random(self.sent))
+        chance = random.Random(self.sent)
+        if chance.random() < self.heavy_share:
+            return Request(heavy_request(chance, self.budget), is_heavy=True)
+        return draw_request(chance)
+
+    def is_expected(self, request: Request, status: int, body: bytes) -> bool:
+        if self.heavy_share and b"--max-queued-bytes" in body:
+            return status == 429 or (request.is_heavy and status in (400, 413))
+        return status == request.status or (request.is_heavy and status == 400 and b"the limit" in body)
 
     async def send(
         self, request: Request, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -149,9 +196,11 @@ class Soak:
             await (reader.read(1) if request.leaves == "while reading" else asyncio.sleep(0.01))
             self.outcomes[f"left {request.leaves}"] += 1
             return False
+        if request.is_heavy:
+            await asyncio.sleep(0.2)
         status, body, goes_on = await read_reply(reader)
-        self.outcomes[str(status)] += 1
-        if status != request.status or not is_sound(status, body):
+        self.outcomes[f"heavy {status}" if request.is_heavy else str(status)] += 1
+        if not self.is_expected(request, status, body) or not is_sound(status, body):
             self.faults.append(f"{request.data[:300]!r} got {status}: {body[-300:]!r}")
         return goes_on
 
@@ -183,8 +232,23 @@ class Soak:
         return metrics
 
 
+def memory_of(pid: int, name: str) -> int:
+    """A line of the process's status, in bytes."""
+    [kibibytes] = re.findall(rf"^{name}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text(), re.M)
+    return int(kibibytes) * 1024
+
+
+def cap_memory(pid: int, budget: int) -> None:
+    """As `ulimit -d` does, to the idle size and twice the budget. Past that the server would exit."""
+    idle = memory_of(pid, "VmData")
+    if idle > 2**40:
+        print("no cap, since a sanitizer has its own allocator")
+        return
+    resource.prlimit(pid, resource.RLIMIT_DATA, (idle + 2 * budget,) * 2)
+
+
 @contextlib.contextmanager
-def tiny_server() -> Iterator[tuple[int, int]]:
+def tiny_server(budget: int) -> Iterator[tuple[int, int]]:
     """Yields its process id and port."""
     with tempfile.TemporaryDirectory() as folder:
         make = "import sys, checkpoints; checkpoints.make_checkpoint(sys.argv[1], num_hidden_layers=1)"
@@ -192,6 +256,7 @@ def tiny_server() -> Iterator[tuple[int, int]]:
         flags = ["--device", "cpu", "--served-model-name", "tiny", "--chat-template", TEMPLATE]
         # Few blocks, so that requests are preempted. ThreadSanitizer cannot follow OpenMP's threads.
         flags += ["--num-gpu-blocks-override", "256", "--block-size", "4", "--max-model-len", "1024"]
+        flags += ["--max-queued-bytes", str(budget)]
         os.environ["OMP_NUM_THREADS"] = "1"
         with serve(Path(folder), *flags) as url:
             yield server_pid(), int(url.rpartition(":")[2])
@@ -203,20 +268,29 @@ def main() -> None:
     parser.add_argument("--connections", type=int, default=2000)
     parser.add_argument("--kills", type=int, default=2, help="of the worker")
     parser.add_argument("--most-growth", type=float, default=0.1, help="of memory, in the second half")
+    parser.add_argument("--budget", type=int, default=1024, help="--max-queued-bytes, in MiB")
+    parser.add_argument("--heavy", type=float, default=0, help="the share of heavy requests")
     arguments = parser.parse_args()
+    budget = arguments.budget * MIB
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    with tiny_server() as (pid, port):
-        soak, start = Soak(pid, port, arguments.requests, arguments.kills), time.monotonic()
+    with tiny_server(budget) as (pid, port):
+        cap_memory(pid, budget)
+        soak = Soak(pid, port, arguments.requests, arguments.kills, budget, arguments.heavy)
+        start, idle = time.monotonic(), memory_of(pid, "VmRSS")
         asyncio.run(soak.run(arguments.connections))
         metrics = soak.wait_until_idle()
-        seconds = time.monotonic() - start
+        seconds, peak = time.monotonic() - start, memory_of(pid, "VmHWM")
     print(f"{soak.sent} requests over {arguments.connections} connections in {seconds:.0f} s")
     print(", ".join(f"{name}: {count}" for name, count in sorted(soak.outcomes.items())))
     for name in ("worker_restarts_total", "num_preemptions_total", "kv_cache_usage_perc"):
         print(f"{name}: {metrics[name]:g}")
     print("MiB in the front process after each tenth:", *(f"{size:.0f}" for size in soak.mebibytes))
+    print(f"its peak: {(peak - idle) / MIB:.0f} MiB above the idle size, with a budget of {arguments.budget}")
     half = MEMORY_SAMPLES // 2
-    if (growth := max(soak.mebibytes[half:]) / max(soak.mebibytes[:half]) - 1) > arguments.most_growth:
+    if (
+        not arguments.heavy
+        and (growth := max(soak.mebibytes[half:]) / max(soak.mebibytes[:half]) - 1) > arguments.most_growth
+    ):
         soak.faults.append(f"memory grew by {growth:.0%} in the second half")
     if soak.faults:
         raise SystemExit("\n".join([f"{len(soak.faults)} faults, among them:", *soak.faults[:10]]))

@@ -1,11 +1,11 @@
 #include "server/routes.h"
 
 #include <inttypes.h>
-#include <strings.h>
 
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/numbers.h"
+#include "server/access.h"
 #include "server/openai/generation.h"
 #include "server/openai/lookups.h"
 #include "server/openai/reading.h"
@@ -22,6 +22,7 @@ typedef struct Call {
     Buffer body;
     double arrived_at;
     Job job;
+    Holding holding; // until it becomes the request's
 
     // What comes of it: a refusal, else a request to generate, else a reply.
     Refusal refusal;
@@ -32,6 +33,7 @@ typedef struct Call {
 typedef struct Route {
     const char *path;
     bool needs_no_key;
+    bool takes_any_host; // it shows nothing, and health checks come under many names
     bool takes_any_method;
     bool renders;             // a chat template can be slow however small the body
     const char *content_type; // of its reply, if that is not JSON
@@ -57,7 +59,7 @@ static const Route routes[] = {
     {"/detokenize", .post = lookup_text},
     {"/tokenizer_info", .get = lookup_tokenizer},
     {"/version", .get = lookup_version},
-    {"/health", .get = lookup_health, .needs_no_key = true},
+    {"/health", .get = lookup_health, .needs_no_key = true, .takes_any_host = true},
     {"/ping", .get = lookup_health, .takes_any_method = true},
     {"/metrics", .get = get_metrics, .needs_no_key = true,
      .content_type = "text/plain; version=0.0.4; charset=utf-8"},
@@ -66,16 +68,10 @@ static const Route routes[] = {
     {"/v1/messages/count_tokens", .missing_api = "Anthropic's Messages API"},
 };
 
-static bool list_has(FlagList list, Str item) {
-    for (size_t i = 0; i < list.count; i++)
-        if (str_is(item, list.items[i])) return true;
-    return false;
-}
-
 static bool check_model(const Service *service, const Fields *body) {
     FlagList names = service->options->served_names;
     Str model = field_string(body, "model");
-    if (!model.size || list_has(names, model)) return !body->refusal->status;
+    if (!model.size || flag_list_has(names, model)) return !body->refusal->status;
     return refuse(body->refusal, 404, "model", "The model `%.100s` does not exist; this server has `%s`.",
                   model.data, names.items[0]);
 }
@@ -102,13 +98,19 @@ static void read_call(void *context) {
     Call *call = context;
     Arena scratch = {0};
     Fields body = {.arena = &scratch, .refusal = &call->refusal};
+    meter_start(&call->holding);
     body.object = parse_body(&scratch, buffer_str(&call->body), &call->refusal);
+    buffer_free(&call->body);
     if (body.object && check_model(call->service, &body)) {
         if (call->route->generate) call->request = call->route->generate(call->service, &body);
         if (call->route->post) call->route->post(call->service, &body, &call->reply);
     }
     arena_free(&scratch);
-    buffer_free(&call->body);
+    meter_stop();
+    holding_settle(&call->holding);
+    if (refusal_check_memory(&call->refusal, &call->holding, 413)) return;
+    request_free(call->request);
+    call->request = NULL;
 }
 
 static void send_outcome(HttpConnection *connection, const Route *route, const Refusal *refusal, Str reply) {
@@ -145,23 +147,33 @@ static void finish_call(void *context) {
         request_free(call->request);
     } else if (call->request) {
         call->request->arrived_at = call->arrived_at;
+        call->request->holding = call->holding;
+        call->holding = (Holding){0};
         generation_start(call->service, call->request, connection);
     } else {
         send_outcome(connection, call->route, &call->refusal, buffer_str(&call->reply));
     }
     buffer_free(&call->body);
     buffer_free(&call->reply);
+    holding_release(&call->holding);
     free(call);
 }
 
 static void start_call(Service *service, const Route *route, HttpConnection *connection,
                        HttpRequest *request) {
     Call *call = NEW(Call, 1);
-    *call = (Call){route, service, request->body, clock_seconds(),
-                   .job = {connection, call, read_call, finish_call}};
+    *call = (Call){route,
+                   service,
+                   request->body,
+                   clock_seconds(),
+                   .job = {connection, call, read_call, finish_call},
+                   .holding.quota = &service->quota};
     request->body = (Buffer){0};
     size_t size = call->body.size;
-    if (!generation_has_room(service, jobs_count(&service->jobs), &call->refusal)) {
+    holding_reserve(&call->holding, sizeof *call + call->body.capacity);
+    holding_resize(&call->holding, sizeof *call + call->body.capacity);
+    if (!refusal_check_memory(&call->refusal, &call->holding, 413) ||
+        !generation_has_room(service, jobs_count(&service->jobs), route->generate != NULL, &call->refusal)) {
         finish_call(call);
     } else if (size > LARGEST_BODY_ON_LOOP || route->renders) {
         jobs_add(&service->jobs, size > LARGEST_SMALL_BODY ? JOB_LARGE_BODY : JOB_SMALL_BODY, &call->job);
@@ -169,50 +181,6 @@ static void start_call(Service *service, const Route *route, HttpConnection *con
         read_call(call);
         finish_call(call);
     }
-}
-
-// Any web page can send requests to localhost, so one that is not listed is refused outright.
-static bool check_origin(const ServeOptions *options, HttpConnection *connection, const HttpRequest *request,
-                         Refusal *refusal) {
-    FlagList allowed = options->allowed_origins;
-    Str origin = buffer_str(&request->headers[HEADER_ORIGIN]);
-    if (!origin.size) return true;
-    if (!list_has(allowed, origin) && !list_has(allowed, STR("*")))
-        return refuse(refusal, 403, NULL, "The origin %.100s is not among --allowed-origins.", origin.data);
-    http_add_header(connection, "Access-Control-Allow-Origin", origin);
-    if (options->allow_credentials)
-        http_add_header(connection, "Access-Control-Allow-Credentials", STR("true"));
-    http_add_header(connection, "Vary", STR("Origin"));
-    return true;
-}
-
-static void answer_preflight(HttpConnection *connection, const HttpRequest *request) {
-    Str wanted = buffer_str(&request->headers[HEADER_REQUESTED_HEADERS]);
-    if (wanted.size) http_add_header(connection, "Access-Control-Allow-Headers", wanted);
-    http_add_header(connection, "Access-Control-Allow-Methods", STR("GET, POST"));
-    http_add_header(connection, "Access-Control-Max-Age", STR("600"));
-    http_reply(connection, 200, STR(""));
-}
-
-// Its time depends on the guess's length alone. The key is not empty.
-static bool is_key(Str guess, Str key) {
-    volatile size_t difference = guess.size ^ key.size;
-    for (size_t i = 0; i < guess.size; i++)
-        difference |= (unsigned char)(guess.data[i] ^ key.data[i % key.size]);
-    return difference == 0;
-}
-
-static bool check_key(FlagList keys, HttpConnection *connection, const HttpRequest *request,
-                      Refusal *refusal) {
-    Str scheme = STR("Bearer "), header = buffer_str(&request->headers[HEADER_AUTHORIZATION]);
-    bool admitted = keys.count == 0;
-    if (strncasecmp(header.data, scheme.data, scheme.size) == 0) {
-        for (size_t i = 0; i < keys.count; i++)
-            admitted |= is_key(str_after(header, scheme.size), str_from(keys.items[i]));
-    }
-    if (admitted) return true;
-    http_add_header(connection, "WWW-Authenticate", STR("Bearer"));
-    return refuse(refusal, 401, NULL, "Unauthorized: send the server's key as `Authorization: Bearer KEY`.");
 }
 
 // The root may come before it, and a slash after it. NULL if there is none.
@@ -230,8 +198,10 @@ static const Route *find_route(const Service *service, HttpConnection *connectio
                                Refusal *refusal) {
     Str path = http_request_path(request), encoding = buffer_str(&request->headers[HEADER_CONTENT_ENCODING]);
     const Route *route = route_at(path, str_from(service->options->root_path));
-    if (!(route && route->needs_no_key) &&
-        !check_key(service->options->api_keys, connection, request, refusal))
+    if (!(route && route->needs_no_key) && !access_check_key(service->options, connection, request, refusal))
+        return NULL;
+    if (!(route && route->takes_any_host) &&
+        !access_check_host(service->options, connection, request, refusal))
         return NULL;
 
     bool gets = request->method == HTTP_GET || request->method == HTTP_HEAD;
@@ -251,21 +221,35 @@ static const Route *find_route(const Service *service, HttpConnection *connectio
     return refusal->status ? NULL : route;
 }
 
-void routes_answer(void *context, HttpConnection *connection, HttpRequest *request) {
+// Only a POST that will be served has its body read.
+static void on_head(void *context, HttpConnection *connection, const HttpRequest *request) {
     Service *service = context;
-    Refusal refusal = {.status = request->refusal_status, .error = request->refusal};
-    check_origin(service->options, connection, request, &refusal);
-    if (!refusal.status && request->method == HTTP_OPTIONS) {
-        answer_preflight(connection, request); // browsers send no key with it
+    Refusal refusal = {0};
+    if (access_check_origin(service->options, connection, request, &refusal) &&
+        request->method == HTTP_OPTIONS) {
+        access_answer_preflight(connection, request); // browsers send no key with it
         return;
     }
     const Route *route = refusal.status ? NULL : find_route(service, connection, request, &refusal);
-    if (route && !route->get) {
-        start_call(service, route, connection, request);
-        return;
-    }
+    if (route && !route->get) return;
     Buffer reply = {0};
     if (route) route->get(service, &reply, &refusal);
     send_outcome(connection, route, &refusal, buffer_str(&reply));
     buffer_free(&reply);
+}
+
+static void on_request(void *context, HttpConnection *connection, HttpRequest *request) {
+    Service *service = context;
+    if (!request->refusal_status) {
+        const Route *route = route_at(http_request_path(request), str_from(service->options->root_path));
+        start_call(service, route, connection, request);
+        return;
+    }
+    Refusal refusal = {.status = request->refusal_status, .error = request->refusal};
+    if (!request->head_accepted) access_check_origin(service->options, connection, request, &refusal);
+    refusal_send(&refusal, connection);
+}
+
+HttpHandler routes_handler(Service *service) {
+    return (HttpHandler){on_head, on_request, service};
 }

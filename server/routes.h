@@ -1,7 +1,6 @@
 // Who may call what, and which code answers.
 #pragma once
 
-#include "server/http/server.h"
+#include "server/openai/service.h"
 
-// An HttpHandler whose context is the Service.
-void routes_answer(void *context, HttpConnection *connection, HttpRequest *request);
+HttpHandler routes_handler(Service *service);

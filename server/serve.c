@@ -1,6 +1,7 @@
 // The life of the front process: take the port, load, run the loop, and stop cleanly.
 #include "server/serve.h"
 
+#include <malloc.h>
 #include <stdatomic.h>
 #include <unistd.h>
 
@@ -19,13 +20,15 @@ typedef struct {
 } Front;
 
 static _Atomic(uv_async_t *) first_signal_bell; // NULL before the server is up, and once it is stopping
+static atomic_bool is_stopping;
 static atomic_int exit_status;
 
 // Nothing needs tidying: a download resumes, and the workers die with their parent.
 static void on_signal(int signal_number) {
-    (void)signal_number;
     uv_async_t *bell = atomic_exchange(&first_signal_bell, NULL);
+    if (!bell && signal_number == SIGHUP && is_stopping) return; // the shell and the kernel each send one
     if (!bell) _exit(exit_status);
+    is_stopping = true;
     uv_async_send(bell); // NOLINT(bugprone-signal-handler,cert-sig30-c): libuv promises that it is safe here
 }
 
@@ -86,6 +89,7 @@ static bool start(Front *front, const ServeOptions *options, Error *error) {
     // The port comes first, so that a taken one is reported before a long load.
     if (!http_server_bind(front->http, options->host, options->port, error)) return false;
     if (!service_load(&front->service, options, wake_loop, &front->engine_woke, error)) return false;
+    jobs_start_threads(&front->service.jobs, front->status_due.loop);
     if (!http_server_listen(front->http, error)) return false;
     first_signal_bell = &front->signalled;
     uint64_t milliseconds = (uint64_t)(1000 * options->log_stats_interval);
@@ -97,7 +101,16 @@ static bool start(Front *front, const ServeOptions *options, Error *error) {
     return true;
 }
 
+// So that the process's size follows what requests hold: what one thread frees, another can use, and large
+// blocks go back to the system. By default each thread's heap would stay as large as it ever was.
+static void tune_allocator(void) {
+    mallopt(M_ARENA_MAX, 1);
+    mallopt(M_MMAP_THRESHOLD, 512 << 10);
+    mallopt(M_TRIM_THRESHOLD, 4 << 20);
+}
+
 static int serve(const ServeOptions *options) {
+    tune_allocator();
     uv_loop_t *loop = uv_default_loop();
     Front front = {.status_due.data = &front.service};
     front.engine_woke.data = front.signalled.data = front.stop_due.data = &front;
@@ -106,8 +119,8 @@ static int serve(const ServeOptions *options) {
         die("cannot make an event loop");
     uv_timer_init(loop, &front.stop_due);
     uv_timer_init(loop, &front.status_due);
-    front.http = http_server_new(loop, options->idle_timeout, options->most_queued_bytes, routes_answer,
-                                 &front.service);
+    front.http =
+        http_server_new(loop, options->idle_timeout, &front.service.quota, routes_handler(&front.service));
 
     Error error;
     if (!start(&front, options, &error)) {
@@ -137,6 +150,7 @@ static int run(const ServeOptions *options, Arena *arena) {
     if (!options->dry_run) { // whose status of 0 would say that the model fits
         signal(SIGINT, on_signal);
         signal(SIGTERM, on_signal);
+        if (signal(SIGHUP, on_signal) == SIG_IGN) signal(SIGHUP, SIG_IGN); // as under nohup
         if (options->nodes.options.rank == 0) return serve(options);
     }
     Error error;

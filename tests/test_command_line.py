@@ -10,6 +10,7 @@ import subprocess
 import pytest
 from api_support import CPU, HELLO, REPLY, call, complete, make_scripted_model, refusal, stream
 from checkpoints import make_checkpoint, write_json
+from ranks import workers_of
 from support import LOCKSTEP, ROOT, Server, serve
 
 
@@ -303,6 +304,46 @@ def test_other_apis_are_refused_by_name(model):
     with serve(model, *CPU) as server:
         assert "Responses API is not supported" in refusal(server, "/v1/responses", 404)["message"]
         assert "Messages API is not supported" in refusal(server, "/v1/messages", 404)["message"]
+
+
+@pytest.mark.parametrize(
+    ("variable", "lines", "complaint"),
+    [
+        ("", "", "VLLM_API_KEY is empty"),
+        (" \r\n", "", "VLLM_API_KEY is empty"),
+        ("one\ntwo", "", "line break"),
+        (None, "api-key: []", "empty list"),
+        (None, "api-key: old\napi-key: []", "empty list"),
+    ],
+)
+def test_a_missing_secret_does_not_open_the_server(tmp_path, monkeypatch, variable, lines, complaint):
+    (tmp_path / "flags.yaml").write_text(lines)
+    if variable is not None:
+        monkeypatch.setenv("VLLM_API_KEY", variable)
+    result = run("serve", tmp_path, "--config", tmp_path / "flags.yaml")
+    assert result.returncode == 2 and complaint in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("variable", "lines"),
+    [
+        ("", "api-key: old\napi-key: new"),
+        ("old", "api_key: [old, older]\napi-key: |\n  new\n"),
+        ("\ufeffnew\r\n", "api-key: []"),
+    ],
+)
+def test_keys_as_people_save_them(model, tmp_path, variable, lines):
+    (tmp_path / "flags.yaml").write_text(lines)
+    with serve(model, *CPU, "--config", tmp_path / "flags.yaml", env={"VLLM_API_KEY": variable}) as server:
+        replies = [call(server, "GET", "/v1/models", Authorization=f"Bearer {key}") for key in ("new", "old")]
+        assert [reply.status for reply in replies] == [200, 401]
+
+
+def test_sglangs_watchdog_restarts_a_worker_that_hangs(model):
+    with serve(model, *CPU, "--watchdog-timeout", 0.5) as server:
+        os.kill(workers_of(server)[0], signal.SIGSTOP)
+        assert server.post("/v1/completions", prompt="x", max_tokens=1)["usage"]["completion_tokens"] == 1
+        assert "restarting the workers" in server.log
 
 
 def test_the_key_may_come_from_the_environment(model):

@@ -5,6 +5,7 @@ import http.client
 import json
 import socket
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -20,7 +21,9 @@ from api_support import (
     make_scripted_model,
     parse_events,
 )
+from ranks import wait_until
 from support import serve
+from test_recovery import metric
 
 HEALTH = b"GET /health HTTP/1.1\r\n\r\n"
 GREETING = json.dumps({"prompt": "\n"}).encode()
@@ -208,6 +211,52 @@ def test_leaving_cancels_the_generation(server, fields):
         assert wire.text() == REPLY
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_leaving_after_sending_more_than_is_read_cancels_too(server, stream):
+    with Wire(server, post(ENDLESS)):  # so that the next has nothing to write
+        wait_until(lambda: metric(server, "num_requests_running") == 1)
+        with Wire(server, post(ENDLESS | {"stream": stream})) as wire:
+            wait_until(lambda: metric(server, "num_requests_waiting") == 1)
+            wire.socket.settimeout(0.3)
+            if stream:
+                wire.response(has_body=False)
+            with contextlib.suppress(TimeoutError):
+                wire.socket.sendall(b" " * 2**25)
+        wait_until(lambda: metric(server, "num_requests_waiting") == 0)
+
+
+@pytest.mark.parametrize("version", ["1.0", "1.1"])
+def test_a_client_that_has_finished_sending_gets_its_generations(server, version):
+    with contextlib.ExitStack() as stack:
+        with Wire(server, post(ENDLESS)):
+            wait_until(lambda: metric(server, "num_requests_running") == 1)
+            bodies = [{"prompt": "\n", "stream": stream} for stream in (False, True)]
+            whole, streamed = [
+                stack.enter_context(Wire(server, post(body, version=version))) for body in bodies
+            ]
+            for wire in whole, streamed:
+                wire.socket.shutdown(socket.SHUT_WR)
+            wait_until(lambda: metric(server, "num_requests_waiting") == 2)
+        assert whole.text() == streamed_text(streamed.response().content) == REPLY
+        assert whole.has_ended() and streamed.has_ended()
+
+
+def test_a_client_that_reads_slowly_is_not_idle(model):
+    """The kernel's buffer would take many timeouts to make room for more."""
+    fields = {"prompt": "a" * 100_000, "echo": True, "n": 64, "max_tokens": 0}
+    with serve(model, *CPU, "--idle-timeout", 1) as server, socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client.connect(address(server))
+        client.sendall(post(fields, "Connection: close"))
+        received = b""
+        for _ in range(60):
+            received += client.recv(4096)
+            time.sleep(0.05)
+        received += client.makefile("rb").read()
+    choices = json.loads(received.partition(b"\r\n\r\n")[2])["choices"]
+    assert [choice["text"] for choice in choices] == [fields["prompt"]] * 64
+
+
 def test_a_stop_string_cancels_the_generation(server):
     with Wire(server, post(ENDLESS | {"stop": "zx"}) + post(GREETING)) as wire:
         assert (wire.text(), wire.text()) == ("y", REPLY)
@@ -229,11 +278,21 @@ def test_silent_clients_are_dropped_but_waiting_ones_are_not(model):
         assert waiting.has_ended()
 
 
-def test_a_stream_far_ahead_of_its_reader_is_dropped(model):
-    with serve_long_chunks(model, 100_000) as server, Wire(server, post(ENDLESS | {"stream": True})) as deaf:
-        assert deaf.response(has_body=False).status == 200
-        with Wire(server, post(GREETING)) as waiting:
-            assert waiting.text() == REPLY
+@pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions"])
+def test_a_stream_far_ahead_of_its_reader_loses_nothing(model, route):
+    """A chunk for each token would make 200 MB."""
+    chat = "chat" in route
+    fields = {"prompt": "x", "messages": HELLO, "n": 2, "max_tokens": 1000, "logit_bias": {"97": 100}}
+    fields |= {"stream": True, "logprobs": chat or 1}
+    with serve_long_chunks(model, 100_000) as server, Wire(server, post(fields, route=route)) as late:
+        headers = late.response(has_body=False).headers
+        assert complete(server, "\n")["text"] == REPLY  # once the other has left the batch
+        events = parse_events(late.body(headers))
+    for index in range(2):
+        parts = [choice for event in events for choice in event["choices"] if choice["index"] == index]
+        assert "".join(part["delta"]["content"] if chat else part["text"] for part in parts) == "a" * 1000
+        scores = [part["logprobs"]["content" if chat else "tokens"] for part in parts if part["logprobs"]]
+        assert sum(map(len, scores)) == 1000 and parts[-1]["finish_reason"] == "length"
 
 
 def test_many_streams_at_once(guarded):
@@ -279,6 +338,53 @@ def test_the_key_guards_all_but_health(guarded):
     for right in ("Bearer first", "bearer second"):
         assert call(guarded, "GET", "/v1/models", Authorization=right).status == 200
     assert "second" not in guarded.log
+
+
+@pytest.mark.parametrize(
+    ("status", "route", "headers"),
+    [
+        (401, "/v1/completions", []),
+        (401, "/v1/completions", ["Expect: 100-continue"]),
+        (403, "/v1/completions", ["Authorization: Bearer first", "Origin: https://other.example"]),
+        (405, "/health", []),
+        (404, "/nothing", ["Authorization: Bearer first"]),
+    ],
+)
+def test_a_request_that_will_be_refused_is_refused_before_its_body(guarded, status, route, headers):
+    with Wire(guarded, head(f"Content-Length: {2**25}", *headers, route=route)) as wire:
+        error_of(wire.response(), status)
+        assert wire.has_ended()
+
+
+def test_on_loopback_a_strangers_host_name_is_refused(server, guarded):
+    for host in (
+        "rebound.example",
+        "localhost.rebound.example:80",
+        "127.0.0.1.rebound.example",
+        "notlocalhost.com.",
+    ):
+        for route in ("/v1/models", "/metrics"):
+            assert "--allowed-hosts" in error_of(call(server, "GET", route, Host=host), 403)["message"]
+        error_of(call(server, "POST", "/v1/completions", GREETING, Host=host, X_Forwarded_For="::1"), 403)
+        error_of(call(guarded, "GET", "/metrics", Host=host), 403)
+        assert call(server, "GET", "/health", Host=host).status == 200
+        assert call(guarded, "GET", "/v1/models", Host=host, Authorization="Bearer first").status == 200
+    local = (
+        "LOCALHOST:1 localhost. a.localhost 127.0.0.2:80 [::1]:8000 10.1.2.3 upstream host.docker.internal"
+    )
+    assert {call(server, "GET", "/v1/models", Host=host).status for host in local.split()} == {200}
+    assert call(guarded, "GET", "/metrics", Host="chat.example").status == 200
+
+
+def test_a_proxys_host_name_can_be_allowed(model):
+    with serve(model, *CPU, "--allowed-hosts", "llm.example") as server:
+        hosts = ("LLM.example:443", "a.llm.example")
+        assert [call(server, "GET", "/v1/models", Host=host).status for host in hosts] == [200, 403]
+
+
+def test_metrics_do_not_show_a_path_that_the_key_hides(guarded, model):
+    page = call(guarded, "GET", "/metrics").content.decode()
+    assert f'model_name="{model.name}"' in page and str(model.parent) not in page
 
 
 def test_only_listed_origins_may_call(server, guarded):

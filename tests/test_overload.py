@@ -25,7 +25,7 @@ from api_support import (
     refusal,
     stream,
 )
-from checkpoints import CHAT_TEMPLATE
+from checkpoints import CHAT_TEMPLATE, make_checkpoint
 from ranks import status_of, wait_until, workers_of
 from support import ROOT, serve
 from test_http import ENDLESS, GREETING, HEALTH, Wire, head, post, streamed_text
@@ -68,7 +68,7 @@ def has_answered(wire):
     return bool(select.select([wire.socket], [], [], 0)[0])
 
 
-@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_lets_every_request_that_has_begun_finish(model, opened, ending):
     with serve(model, *CPU, "--max-num-seqs", 1, "--shutdown-timeout", 1000) as server:
         [worker] = workers_of(server)
@@ -90,6 +90,21 @@ def test_a_signal_lets_every_request_that_has_begun_finish(model, opened, ending
             assert REPLY.encode() in response.content and response.headers["Connection"] == "close"
         assert streamed_text(streamed.response().content) == REPLY
         assert server.process.wait(30) == 0 and "WARNING" not in server.log and not status_of(worker)
+
+
+def test_a_signal_loses_no_request_that_the_kernel_holds(model):
+    with serve(model, *CPU) as server, contextlib.ExitStack() as stack:
+        known = [stack.enter_context(Wire(server, HEALTH)) for _ in range(20)]
+        assert all(wire.response().status == 200 for wire in known)
+        server.process.send_signal(signal.SIGSTOP)
+        for wire in known:
+            wire.socket.sendall(post(GREETING) * 2)
+        fresh = [stack.enter_context(Wire(server, post(GREETING))) for _ in range(100)]
+        server.process.terminate()
+        server.process.send_signal(signal.SIGCONT)
+        assert [wire.text() for wire in known + known + fresh] == [REPLY] * 140
+        stack.close()
+        assert server.process.wait(30) == 0
 
 
 def test_a_second_signal_exits_at_once(model, opened):
@@ -122,6 +137,38 @@ def test_a_full_queue_refuses_and_loses_nothing(model, opened):
         assert [wire.text() for wire in waiting] == [REPLY] * 2
         late.socket.sendall(post(GREETING))
         assert late.text() == REPLY
+
+
+def test_the_queue_counts_a_requests_own_choices(model):
+    with serve(model, *CPU, "--max-num-seqs", 2, "--max-queued-requests", 4) as server:
+        assert len(server.post(COMPLETIONS, prompt="\n", n=6)["choices"]) == 6
+        assert "--max-queued-requests is 4" in refusal(server, COMPLETIONS, prompt="\n", n=7)["message"]
+        with Wire(server, post(ENDLESS)):
+            wait_until(lambda: metric(server, "num_requests_running") == 1)
+            check_busy(call(server, "POST", COMPLETIONS, json.dumps({"prompt": "\n", "n": 6})), "-requests")
+            assert complete(server, "\n")["text"] == REPLY
+
+
+def test_many_biases_hold_up_nobody_else(tmp_path):
+    """The device's table holds 32 such lists."""
+    vocabulary = 2**15
+    model = make_checkpoint(
+        tmp_path, vocab_size=vocabulary, num_hidden_layers=1, max_position_embeddings=2**15
+    )
+    biases = dict.fromkeys(range(vocabulary), -1) | {ord("a"): 100}
+    heavy = {"prompt": "x", "max_tokens": 30_000, "logit_bias": biases}
+    with serve(model, *CPU, env={"OMP_NUM_THREADS": "1"}) as server, contextlib.ExitStack() as stack:
+        stack.enter_context(Wire(server, post(heavy | {"n": 40})))
+        wait_until(lambda: metric(server, "num_requests_running") == 40)
+        assert (
+            complete(server, "x", max_tokens=2, logit_bias=biases | {ord("a"): 0, ord("b"): 100})["text"]
+            == "bb"
+        )
+        for _ in range(34):
+            stack.enter_context(Wire(server, post(heavy)))
+        wait_until(lambda: metric(server, "num_requests_running") == 74)
+        assert complete(server, "x", max_tokens=2, logit_bias={ord("c"): 100})["text"] == "cc"
+        assert server.post(COMPLETIONS, prompt="x", max_tokens=1)["usage"]["completion_tokens"] == 1
 
 
 def test_large_requests_share_a_budget_of_memory(model):

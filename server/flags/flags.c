@@ -169,6 +169,10 @@ static bool read_entry(Parser *parser, const Json *entry) {
     if (flag == parser->command->file)
         return error_set(&parser->error, "it cannot name another file of flags");
     if (entry->type == JSON_NULL) return true;
+    if (flag->kind == FLAG_LIST &&
+        flag->use == FLAG_APPLIED) // as in YAML, a later line replaces an earlier one
+        *(FlagList *)(parser->fields + flag->offset) =
+            (FlagList){ARENA_NEW(parser->arena, const char *, 1), 0};
 
     const char *text = text_of(parser->arena, entry);
     if (!*text) return error_set(&parser->error, "%s needs a value", mention.name);

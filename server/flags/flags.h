@@ -30,9 +30,15 @@ typedef enum {
 } FlagUse;
 
 typedef struct {
-    const char **items;
+    const char **items; // NULL unless the flag was given; a file may give an empty list
     size_t count;
 } FlagList;
+
+static inline bool flag_list_has(FlagList list, Str item) {
+    for (size_t i = 0; i < list.count; i++)
+        if (str_is(item, list.items[i])) return true;
+    return false;
+}
 
 typedef struct {
     const char *names; // the name and then its aliases: "--tensor-parallel-size -tp"

@@ -16,6 +16,14 @@ void jobs_init(Jobs *jobs) {
     setenv("UV_THREADPOOL_SIZE", text, true);
 }
 
+static void do_nothing(uv_work_t *request) {
+    (void)request;
+}
+
+void jobs_start_threads(Jobs *jobs, uv_loop_t *loop) {
+    uv_queue_work(loop, &jobs->first, do_nothing, NULL);
+}
+
 static void work(uv_work_t *request) {
     const Job *job = request->data;
     job->work(job->context);

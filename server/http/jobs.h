@@ -28,10 +28,13 @@ typedef struct JobQueue {
 
 typedef struct {
     JobQueue queues[JOB_KIND_COUNT];
+    uv_work_t first;
 } Jobs;
 
 // Call it before any thread starts, since it sets a variable of the environment.
 void jobs_init(Jobs *jobs);
+// Now rather than for the first job, so that their stacks are part of the idle server's memory.
+void jobs_start_threads(Jobs *jobs, uv_loop_t *loop);
 // The caller has set the job's first four fields.
 void jobs_add(Jobs *jobs, JobKind kind, Job *job);
 // How many are unfinished.

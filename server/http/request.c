@@ -7,6 +7,7 @@ static const char *const header_names[HEADER_COUNT] = {
     [HEADER_AUTHORIZATION] = "Authorization",
     [HEADER_CONTENT_ENCODING] = "Content-Encoding",
     [HEADER_EXPECT] = "Expect",
+    [HEADER_HOST] = "Host",
     [HEADER_ORIGIN] = "Origin",
     [HEADER_REQUESTED_HEADERS] = "Access-Control-Request-Headers",
 };
@@ -71,6 +72,7 @@ static int on_head(llhttp_t *parser) {
     request->takes_chunks = parser->http_major == 1 && parser->http_minor >= 1;
     request->keep_alive = request->takes_chunks && llhttp_should_keep_alive(parser);
     if (parser->content_length > HTTP_MAX_BODY) return refuse_size(request, 413, "body", HTTP_MAX_BODY);
+    request->announced_size = parser->content_length;
     const char *expectation = buffer_str(&request->headers[HEADER_EXPECT]).data;
     request->awaits_continue = request->takes_chunks && strcasecmp(expectation, "100-continue") == 0;
     return 0;
@@ -122,6 +124,13 @@ size_t http_request_read(HttpRequest *request, Str bytes) {
     error_set(&error, "The request is not plain HTTP/1.1: %s.", llhttp_get_error_reason(&request->parser));
     http_request_refuse(request, 400, error.message);
     return bytes.size;
+}
+
+size_t http_request_size(const HttpRequest *request) {
+    size_t size =
+        request->target.capacity + request->body.capacity + request->name.capacity + request->value.capacity;
+    for (int i = 0; i < HEADER_COUNT; i++) size += request->headers[i].capacity;
+    return size;
 }
 
 Str http_request_path(const HttpRequest *request) {

@@ -13,6 +13,7 @@ typedef enum {
     HEADER_AUTHORIZATION,
     HEADER_CONTENT_ENCODING,
     HEADER_EXPECT,
+    HEADER_HOST,
     HEADER_ORIGIN,
     HEADER_REQUESTED_HEADERS,
     HEADER_COUNT
@@ -23,10 +24,12 @@ typedef struct {
     Buffer target;
     Buffer headers[HEADER_COUNT]; // empty if absent
     Buffer body;
+    size_t announced_size; // of the body, or 0 if it comes in chunks
     bool keep_alive;
     bool takes_chunks; // HTTP/1.0 does not
 
     bool head_complete;
+    bool head_accepted;   // the handler has seen it, and wants the body
     bool awaits_continue; // the client holds its body back until it is told to go on
     bool complete;        // or refused
     int refusal_status;   // 0, or the status for a request that cannot be read; nothing after it can
@@ -44,5 +47,7 @@ void http_request_free(HttpRequest *request);
 size_t http_request_read(HttpRequest *request, Str bytes);
 // Ends the request, and so its connection. Only the first refusal is kept.
 void http_request_refuse(HttpRequest *request, int status, const char *message);
+// The memory that it holds.
+size_t http_request_size(const HttpRequest *request);
 // The target without its query.
 Str http_request_path(const HttpRequest *request);

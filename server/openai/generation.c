@@ -1,17 +1,19 @@
 // A response can end before its sequences do: at a stop string, a failure, or when the client leaves. The
-// generation stays until the engine has sent the last event of each.
+// generation stays until the engine has sent the last event of each, and the response has ended.
 #include "server/openai/generation.h"
 
 #include "base/numbers.h"
+#include "server/openai/footprint.h"
 #include "server/openai/response.h"
 
-// With no more ids to copy, and no shape to compile, a generation is prepared on the loop's thread.
+// With no more ids and bytes of echo to copy, and no shape to compile, a generation is prepared on the loop's
+// thread.
 enum { MOST_IDS_ON_LOOP = 64 << 10 };
 
 // What the engine knows as a request's owner.
 typedef struct {
     struct Generation *generation;
-    Choice *choice;     // once it is submitted
+    Choice *choice;
     Sequence *sequence; // NULL after its last event
     Timeline timeline;
 } Lane;
@@ -40,6 +42,10 @@ static void retire(Generation *generation) {
     generation_free(generation);
 }
 
+static void retire_if_over(Generation *generation) {
+    if (generation->running_lanes == 0 && !generation->response.connection) retire(generation);
+}
+
 static void cancel(const Lane *lane) {
     if (lane->sequence) engine_cancel(lane->generation->service->engine, lane->sequence);
 }
@@ -59,13 +65,36 @@ static void end_choices(Generation *generation, Finish finish) {
 static void on_leave(void *context) {
     Generation *generation = context;
     generation->response.connection = NULL;
-    end_choices(generation, FINISH_CANCELLED);
+    if (generation->unfinished_choices > 0) end_choices(generation, FINISH_CANCELLED);
+    retire_if_over(generation);
+}
+
+static void on_room(void *context);
+
+static void write_response(Generation *generation) {
+    if (!response_write(&generation->response)) http_await_room(generation->response.connection, on_room);
+}
+
+static void on_room(void *context) {
+    write_response(context);
+    retire_if_over(context);
 }
 
 static void fail(Generation *generation, int status, const char *cause) {
     Refusal refusal = {0};
     refuse(&refusal, status, NULL, "Generation failed: %s.", cause);
     response_fail(&generation->response, &refusal);
+}
+
+// False if it has outgrown its reservation, and no memory is left.
+static bool advance_choice(Lane *lane, const EngineEvent *event) {
+    Holding *holding = &lane->generation->request->holding;
+    size_t before = holding->size;
+    if (!event->in_prompt) holding_resize(holding, before + ENGINE_BYTES_A_TOKEN);
+    meter_start_unlimited(holding);
+    choice_advance(lane->choice, event);
+    meter_stop();
+    return holding->size <= holding->reserved || !quota_is_overdrawn(holding->quota);
 }
 
 static void advance(Lane *lane, const EngineEvent *event) {
@@ -77,15 +106,24 @@ static void advance(Lane *lane, const EngineEvent *event) {
     }
     Choice *choice = lane->choice;
     metrics_record_event(generation->service->metrics, &lane->timeline, event);
-    choice_advance(choice, event);
+    if (!advance_choice(lane, event)) {
+        choice->finish = FINISH_NONE;
+        fail(generation, 429,
+             "the reply has outgrown the memory that --max-queued-bytes allows; try again later, or ask for "
+             "less");
+        end_choices(generation, FINISH_ERROR);
+        return;
+    }
     if (event->in_prompt && !choice->finish) return; // the prompt's scores go out with the first token
     response_update(&generation->response, choice);
-    if (!choice->finish) return;
-    cancel(lane);
-    metrics_record_choice(generation->service->metrics, &lane->timeline, choice->finish);
-    if (--generation->unfinished_choices > 0) return;
-    response_finish(&generation->response, generation->choices, generation->choice_count);
+    if (choice->finish) {
+        cancel(lane);
+        metrics_record_choice(generation->service->metrics, &lane->timeline, choice->finish);
+        generation->unfinished_choices--;
+    }
+    if (generation->unfinished_choices > 0) return;
     end_choices(generation, FINISH_NONE);
+    response_complete(&generation->response);
 }
 
 void generation_on_event(const EngineEvent *event) {
@@ -96,7 +134,8 @@ void generation_on_event(const EngineEvent *event) {
         generation->running_lanes--;
     }
     if (generation->response.connection && !lane->choice->finish) advance(lane, event);
-    if (generation->running_lanes == 0) retire(generation);
+    if (generation->response.connection) write_response(generation);
+    retire_if_over(generation);
 }
 
 // Starting.
@@ -125,48 +164,63 @@ static void prepare_lane(Generation *generation, int index) {
         .cache_salt = request->cache_salt,
         .family = request->n > 1 ? random_at(request->id, (uint64_t)(index / request->n)) : 0,
     };
-    *lane = (Lane){generation,
+    *lane = (Lane){generation, &generation->choices[index],
                    .timeline = {request->arrived_at, order.prompt_count, .max_tokens = order.max_tokens}};
     // With a seed, a prompt gets the same choices in a batch as alone; without, no two choices are tied.
     order.sampling.seed += (uint64_t)(request->seeded ? index % request->n : index);
-    if (order.max_tokens > 0 || order.score_prompt) lane->sequence = sequence_new(&order);
+    if (request_needs_model(request, prompt)) lane->sequence = sequence_new(&order);
+    choice_init(lane->choice, generation->service, request, index);
+}
+
+// The compiler's memory is the request's only for now: the cache counts what it keeps.
+static bool compile_shape(Generation *generation) {
+    Request *request = generation->request;
+    Holding *holding = &request->holding;
+    size_t size = holding->size;
+    Error error;
+    meter_start(holding);
+    request->constraint = constraint_compile(generation->service->constraints, &request->shape, &error);
+    meter_stop();
+    holding_resize(holding, size);
+    holding_settle(holding);
+    return request->constraint || refuse(&generation->refusal, 400, request->shape_source,
+                                         "%s cannot be enforced: %s.", request->shape_source, error.message);
 }
 
 // On any thread.
 static void prepare(void *context) {
     Generation *generation = context;
     Request *request = generation->request;
-    Error error;
-    if (request->shape_source && !(request->constraint = constraint_compile(generation->service->constraints,
-                                                                            &request->shape, &error))) {
-        refuse(&generation->refusal, 400, request->shape_source, "%s cannot be enforced: %s.",
-               request->shape_source, error.message);
+    if ((request->shape_source && !compile_shape(generation)) ||
+        !footprint_reserve(generation->service, request)) {
+        refusal_check_memory(&generation->refusal, &request->holding, 400);
         return;
     }
     int count = request->prompt_count * request->n;
     generation->choice_count = generation->unfinished_choices = count;
+    meter_start_unlimited(&request->holding);
     generation->choices = ARENA_NEW(&request->arena, Choice, (size_t)count);
     generation->lanes = ARENA_NEW(&request->arena, Lane, (size_t)count);
     for (int i = 0; i < count; i++) prepare_lane(generation, i);
+    meter_stop();
 }
 
 static void submit(Generation *generation, HttpConnection *connection) {
     Service *service = generation->service;
     LIST_INSERT_HEAD(&service->generations, generation, link);
     http_on_leave(connection, on_leave, generation);
-    response_begin(&generation->response, service, generation->request, connection);
+    response_begin(&generation->response, service, generation->request, generation->choices, connection);
     for (int i = 0; i < generation->choice_count; i++) {
         Lane *lane = &generation->lanes[i];
-        lane->choice = &generation->choices[i];
-        choice_init(lane->choice, service, generation->request, i);
         if (lane->sequence) {
             engine_submit(service->engine, lane->sequence);
             generation->running_lanes++;
-        } else {
+        } else if (generation->response.connection) {
             advance(lane, &(EngineEvent){.token = -1, .finish = FINISH_LENGTH}); // a bare echo needs no model
         }
     }
-    if (generation->running_lanes == 0) retire(generation);
+    if (generation->response.connection) write_response(generation);
+    retire_if_over(generation);
 }
 
 // The queue is asked again, since each of the requests that came meanwhile may have had many choices.
@@ -174,7 +228,7 @@ static void submit_or_refuse(void *context) {
     Generation *generation = context;
     HttpConnection *connection = generation->preparation.connection;
     if (connection && !generation->refusal.status &&
-        generation_has_room(generation->service, 0, &generation->refusal)) {
+        generation_has_room(generation->service, 0, generation->choice_count, &generation->refusal)) {
         submit(generation, connection);
         return;
     }
@@ -185,11 +239,25 @@ static void submit_or_refuse(void *context) {
     generation_free(generation);
 }
 
-bool generation_has_room(const Service *service, int coming, Refusal *refusal) {
+bool generation_has_room(const Service *service, int coming, int choices, Refusal *refusal) {
     int most = service->options->most_queued;
-    return engine_load(service->engine).waiting + coming < most ||
+    int places = service->limits.max_num_seqs * service->options->engine.layout.engines;
+    if (choices - places > most)
+        return refuse(refusal, 400, "n",
+                      "The request has %d choices, but the batch has %d places and --max-queued-requests is "
+                      "%d. Split it.",
+                      choices, places, most);
+    EngineLoad load = engine_load(service->engine);
+    int queued = load.waiting + coming, free_places = places - load.running;
+    return (queued < most && queued + choices - free_places <= most) ||
            refuse(refusal, 429, NULL, "The queue is full: --max-queued-requests is %d. Try again later.",
                   most);
+}
+
+static size_t echo_size(const Request *request) {
+    size_t size = 0;
+    for (int i = 0; i < request->prompt_count; i++) size += request->prompts[i].echo.size * request->n;
+    return size;
 }
 
 void generation_start(Service *service, Request *request, HttpConnection *connection) {
@@ -198,16 +266,12 @@ void generation_start(Service *service, Request *request, HttpConnection *connec
         (Generation){service, request, .preparation = {connection, generation, prepare, submit_or_refuse}};
     if (service->options->seeds_requests && !request->seeded)
         request->sampling.seed = random_at(service->options->engine.seed, service->seeds_drawn++);
-    size_t ids = request_copied_ids(request);
-    if (!http_hold(connection, ids * sizeof(int32_t))) {
-        refuse(&generation->refusal, 429, NULL, HTTP_HOLDS_TOO_MUCH);
-    } else if (request->shape_source || ids > MOST_IDS_ON_LOOP) {
+    if (request->shape_source || request_copied_ids(request) + echo_size(request) > MOST_IDS_ON_LOOP) {
         jobs_add(&service->jobs, request->shape_source ? JOB_SHAPE : JOB_LARGE_BODY,
                  &generation->preparation);
         return;
-    } else {
-        prepare(generation);
     }
+    prepare(generation);
     submit_or_refuse(generation);
 }
 

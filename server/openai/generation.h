@@ -3,8 +3,9 @@
 
 #include "server/openai/request.h"
 
-// Whether the queue takes another request, when so many are on their way to it. If not, that is the refusal.
-bool generation_has_room(const Service *service, int coming, Refusal *refusal);
+// Whether the queue takes a request of so many choices, when `coming` others are on their way to it. If not,
+// that is the refusal.
+bool generation_has_room(const Service *service, int coming, int choices, Refusal *refusal);
 // Takes over the request, and answers on the connection. If the client leaves, the work is cancelled.
 void generation_start(Service *service, Request *request, HttpConnection *connection);
 // The handler for engine_drain.

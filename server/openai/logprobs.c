@@ -5,7 +5,17 @@
 // JSON has no infinity; this is OpenAI's stand-in.
 #define LEAST_LOGPROB (-9999.0F)
 
-// A token and its log-probability.
+typedef struct {
+    int32_t token;
+    float logprob; // NaN for a prompt's first token
+} Candidate;
+
+typedef struct {
+    uint32_t offset;
+    Candidate candidates[]; // the likeliest, and then the chosen one
+} Record;
+
+// A candidate, ready to be written.
 typedef struct {
     TokenLabel label;
     float logprob;
@@ -61,65 +71,74 @@ static void write_rivals(const Scored *tokens, int count, Buffer *out) {
     buffer_append_char(out, '}');
 }
 
-// Appends a comma, unless the list is empty so far.
-static void list_continue(Buffer *list) {
-    if (list->size) buffer_append_char(list, ',');
+size_t logprobs_record_size(const Request *request) {
+    return request->top_logprobs < 0 ? 0 : sizeof(Record) + (request->top_logprobs + 1) * sizeof(Candidate);
 }
 
 void logprobs_add(Logprobs *logprobs, int32_t token, const Score *score, size_t offset) {
-    const Request *request = logprobs->request;
-    Scored tokens[MAX_TOP_LOGPROBS + 1];
-    int count = score ? request->top_logprobs : 0;
-    for (int i = 0; i < count; i++)
-        tokens[i] = (Scored){token_label(logprobs->labels, score->top_tokens[i], request->tokens_as_ids),
-                             score->top_logprobs[i]};
-    tokens[count] =
-        (Scored){token_label(logprobs->labels, token, request->tokens_as_ids), score ? score->logprob : 0};
-
-    list_continue(&logprobs->tokens);
-    if (request->chat) {
-        write_chat_entry(tokens, count, &logprobs->tokens);
-        return;
-    }
-    buffer_append(&logprobs->tokens, tokens[count].label.name);
-    list_continue(&logprobs->offsets);
-    buffer_printf(&logprobs->offsets, "%zu", offset);
-    list_continue(&logprobs->values);
-    list_continue(&logprobs->rivals);
-    if (score) {
-        write_value(score->logprob, &logprobs->values);
-        write_rivals(tokens, count, &logprobs->rivals);
-    } else {
-        buffer_append(&logprobs->values, STR("null"));
-        buffer_append(&logprobs->rivals, STR("null"));
-    }
+    int count = logprobs->request->top_logprobs;
+    Record *record = (Record *)buffer_extend(&logprobs->records, logprobs_record_size(logprobs->request));
+    record->offset = (uint32_t)offset;
+    for (int i = 0; score && i < count; i++)
+        record->candidates[i] = (Candidate){score->top_tokens[i], score->top_logprobs[i]};
+    record->candidates[count] = (Candidate){token, score ? score->logprob : NAN};
 }
 
-static void move_list(Str opening, Buffer *list, Buffer *out) {
-    buffer_append(out, opening);
-    buffer_append(out, buffer_str(list));
-    buffer_truncate(list, 0);
+typedef enum { LIST_CONTENT, LIST_TOKENS, LIST_VALUES, LIST_RIVALS, LIST_OFFSETS } List;
+
+static Scored label(const Logprobs *logprobs, Candidate candidate) {
+    return (Scored){token_label(logprobs->labels, candidate.token, logprobs->request->tokens_as_ids),
+                    candidate.logprob};
 }
 
-void logprobs_write(Logprobs *logprobs, Buffer *out) {
-    if (logprobs->request->top_logprobs < 0) {
+static void write_item(const Logprobs *logprobs, const Record *record, Buffer *out) {
+    int count = logprobs->request->top_logprobs;
+    Candidate chosen = record->candidates[count];
+    if (logprobs->list == LIST_TOKENS) {
+        buffer_append(out, label(logprobs, chosen).label.name);
+    } else if (logprobs->list == LIST_OFFSETS) {
+        buffer_printf(out, "%u", record->offset);
+    } else if (isnan(chosen.logprob)) {
         buffer_append(out, STR("null"));
-        return;
-    }
-    if (logprobs->request->chat) {
-        move_list(STR("{\"content\":["), &logprobs->tokens, out);
+    } else if (logprobs->list == LIST_VALUES) {
+        write_value(chosen.logprob, out);
     } else {
-        move_list(STR("{\"tokens\":["), &logprobs->tokens, out);
-        move_list(STR("],\"token_logprobs\":["), &logprobs->values, out);
-        move_list(STR("],\"top_logprobs\":["), &logprobs->rivals, out);
-        move_list(STR("],\"text_offset\":["), &logprobs->offsets, out);
+        Scored tokens[MAX_TOP_LOGPROBS + 1];
+        for (int i = 0; i < count; i++) tokens[i] = label(logprobs, record->candidates[i]);
+        tokens[count] = label(logprobs, chosen);
+        (logprobs->list == LIST_CONTENT ? write_chat_entry : write_rivals)(tokens, count, out);
+    }
+}
+
+void logprobs_begin_writing(Logprobs *logprobs) {
+    size_t size = logprobs_record_size(logprobs->request);
+    logprobs->count = size ? logprobs->records.size / size : 0;
+    logprobs->next = 0;
+    logprobs->list = logprobs->request->chat ? LIST_CONTENT : LIST_TOKENS;
+}
+
+bool logprobs_write(Logprobs *logprobs, Buffer *out, size_t end) {
+    static const char *const openings[] = {"{\"content\":[", "{\"tokens\":[", "],\"token_logprobs\":[",
+                                           "],\"top_logprobs\":[", "],\"text_offset\":["};
+    size_t size = logprobs_record_size(logprobs->request);
+    if (!size) {
+        buffer_append(out, STR("null"));
+        return true;
+    }
+    int last = logprobs->request->chat ? LIST_CONTENT : LIST_OFFSETS;
+    for (; logprobs->list <= last; logprobs->list++, logprobs->next = 0) {
+        if (!logprobs->next) buffer_append(out, str_from(openings[logprobs->list]));
+        for (; logprobs->next < logprobs->count; logprobs->next++) {
+            if (logprobs->next && out->size >= end) return false;
+            if (logprobs->next) buffer_append_char(out, ',');
+            write_item(logprobs, (const Record *)(logprobs->records.data + logprobs->next * size), out);
+        }
     }
     buffer_append(out, STR("]}"));
+    buffer_consume(&logprobs->records, logprobs->count * size);
+    return true;
 }
 
 void logprobs_free(Logprobs *logprobs) {
-    buffer_free(&logprobs->tokens);
-    buffer_free(&logprobs->values);
-    buffer_free(&logprobs->rivals);
-    buffer_free(&logprobs->offsets);
+    buffer_free(&logprobs->records);
 }

@@ -41,6 +41,11 @@ void lookup_tokenizer(const Service *service, Buffer *reply, Refusal *refusal) {
     json_write(reply, service->tokenizer_info);
 }
 
+// In the reply's buffer and then in the connection's, which both grow by halves.
+static bool reserve_reply(size_t size) {
+    return meter_reserve(3 * size);
+}
+
 void lookup_tokens(const Service *service, const Fields *body, Buffer *reply) {
     bool chat = json_get(body->object, "messages");
     bool add_special = field_bool(body, "add_special_tokens", !chat);
@@ -51,7 +56,8 @@ void lookup_tokens(const Service *service, const Fields *body, Buffer *reply) {
 
     Tokens tokens = {0};
     if (prompt_encode(service, body, chat ? "messages" : "prompt", prompt.text,
-                      chat ? prompt.mask : prompt.text, add_special, &tokens)) {
+                      chat ? prompt.mask : prompt.text, add_special, &tokens) &&
+        reserve_reply(tokens.count * sizeof "100000")) {
         buffer_printf(reply, "{\"count\":%zu,\"max_model_len\":%d", tokens.count,
                       service->limits.max_model_len);
         response_write_ids(reply, "tokens", &tokens);
@@ -77,7 +83,9 @@ void lookup_text(const Service *service, const Fields *body, Buffer *reply) {
         field_refuse(body, "tokens", "make %zu bytes of text; the most is %d", size, MAX_RETURNED_TEXT);
         return;
     }
+    Str text = prompt_decode(service, body->arena, ids, list->count);
+    if (!reserve_reply(json_string_size_bound(text))) return;
     buffer_append(reply, STR("{\"prompt\":"));
-    json_write_string(reply, prompt_decode(service, body->arena, ids, list->count));
+    json_write_string(reply, text);
     buffer_append_char(reply, '}');
 }

@@ -42,7 +42,9 @@ Str prompt_decode(const Service *service, Arena *arena, const int32_t *ids, size
     if (!service->tokenizer) return STR("");
     Detokenizer detokenizer = {.tokenizer = service->tokenizer};
     Buffer decoded = {0};
-    for (size_t i = 0; i < count; i++) detokenizer_push(&detokenizer, ids[i], &decoded);
+    // The buffer may grow, and is then copied.
+    for (size_t i = 0; i < count && meter_reserve(2 * decoded.size); i++)
+        detokenizer_push(&detokenizer, ids[i], &decoded);
     detokenizer_finish(&detokenizer, &decoded);
     return buffer_keep(&decoded, arena);
 }

@@ -11,6 +11,13 @@ bool refuse(Refusal *refusal, int status, const char *field, const char *format,
     return error_set(&refusal->error, "%s", message);
 }
 
+bool refusal_check_memory(Refusal *refusal, const Holding *holding, int never) {
+    if (!holding->denied) return true;
+    *refusal = (Refusal){0};
+    refusal->status = http_status_of_denial(holding, never, &refusal->error);
+    return false;
+}
+
 static const char *error_type(int status) {
     if (status == 401) return "AuthenticationError";
     if (status == 403) return "PermissionDeniedError";

@@ -13,5 +13,8 @@ typedef struct {
 // Only the first refusal is kept, so a reader may go on and check once at its end. Returns false.
 bool refuse(Refusal *refusal, int status, const char *field, const char *format, ...)
     __attribute__((format(printf, 4, 5)));
+// If the holding was refused memory, that replaces any other refusal, which may only be its consequence.
+// `never` is the status for a request that cannot ever fit.
+bool refusal_check_memory(Refusal *refusal, const Holding *holding, int never);
 void refusal_write(const Refusal *refusal, Buffer *out);
 void refusal_send(const Refusal *refusal, HttpConnection *connection);

@@ -8,12 +8,8 @@ size_t request_copied_ids(const Request *request) {
 }
 
 const Json *request_keep(Request *request, const Json *value) {
-    Buffer text = {0};
-    json_write(&text, value);
-    Error ignored;
-    const Json *copy = json_parse(&request->arena, buffer_str(&text), &ignored);
-    buffer_free(&text);
-    INVARIANT(copy);
+    Json *copy = ARENA_NEW(&request->arena, Json, 1);
+    *copy = json_copy(&request->arena, value);
     return copy;
 }
 
@@ -22,5 +18,6 @@ void request_free(Request *request) {
     for (int i = 0; i < request->prompt_count; i++) free(request->prompts[i].tokens.items);
     constraint_release(request->constraint);
     arena_free(&request->arena);
+    holding_release(&request->holding);
     free(request);
 }

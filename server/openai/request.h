@@ -46,10 +46,15 @@ typedef struct {
     bool tokens_as_ids, return_token_ids;
 
     Arena arena;
+    Holding holding; // all its memory, and then also that of its generation
 } Request;
 
 // The ids of prompts and lists, summed over the choices.
 size_t request_copied_ids(const Request *request);
+// All but a bare echo do.
+static inline bool request_needs_model(const Request *request, const Prompt *prompt) {
+    return prompt->max_tokens > 0 || (request->echo && request->top_logprobs >= 0);
+}
 // A copy that lives as long as the request.
 const Json *request_keep(Request *request, const Json *value);
 // Accepts NULL.

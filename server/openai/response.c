@@ -58,12 +58,8 @@ static const char *finish_reason(const Choice *choice) {
     return choice_has_called(choice) ? "tool_calls" : "stop";
 }
 
-// Takes away what it writes.
-static void write_choice(Choice *choice, Buffer *out) {
-    open_choice(choice, out);
-    write_text(choice, out);
-    buffer_append(out, STR(",\"logprobs\":"));
-    logprobs_write(&choice->logprobs, out);
+// What follows the log-probabilities. It takes away what it writes.
+static void close_choice(Choice *choice, Buffer *out) {
     if (choice->request->return_token_ids) {
         if (!choice->request->chat && !choice->announced)
             response_write_ids(out, "prompt_token_ids", &choice->prompt->tokens);
@@ -99,10 +95,16 @@ static void end_stream(Response *response) {
     http_stream_end(response->connection);
 }
 
-void response_begin(Response *response, const Service *service, const Request *request,
+void response_begin(Response *response, const Service *service, const Request *request, Choice *choices,
                     HttpConnection *connection) {
-    *response =
-        (Response){request, connection, .reports_cached_tokens = service->options->prompt_tokens_details};
+    int count = request->prompt_count * request->n;
+    *response = (Response){request,
+                           connection,
+                           service->options->prompt_tokens_details,
+                           .choices = choices,
+                           .choice_count = count,
+                           .queue = NEW(int, count),
+                           .is_queued = NEW(bool, count)};
     const char *chat_object = request->stream ? "chat.completion.chunk" : "chat.completion";
     buffer_printf(&response->opening,
                   "%s{\"id\":\"%s-%016" PRIx64 "\",\"object\":\"%s\",\"created\":%jd,\"model\":",
@@ -113,71 +115,125 @@ void response_begin(Response *response, const Service *service, const Request *r
     if (request->stream) http_stream_begin(connection);
 }
 
-void response_update(Response *response, Choice *choice) {
-    const Request *request = response->request;
-    if (!request->stream) return;
-    Buffer *out = http_stream(response->connection);
-    // The role waits for the first token, since clients time the first chunk.
-    if (request->chat && !choice->announced) {
-        buffer_append(out, buffer_str(&response->opening));
-        open_choice(choice, out);
-        buffer_append(out, STR(",\"delta\":{\"role\":\"assistant\",\"content\":\"\"},\"logprobs\":null,"
-                               "\"finish_reason\":null}]"));
-        write_chat_prompt_ids(request, out);
-        close_chunk(response, choice, 0, out);
-    }
-    buffer_append(out, buffer_str(&response->opening));
-    write_choice(choice, out);
-    buffer_append_char(out, ']');
-    close_chunk(response, choice, choice->token_count, out);
+static void enqueue(Response *response, int index) {
+    if (response->is_queued[index]) return;
+    response->is_queued[index] = true;
+    response->queue[(response->first_queued + response->queued_count++) % response->choice_count] = index;
 }
 
-static Usage total_usage(const Choice *choices, int choice_count) {
+static Choice *dequeue(Response *response) {
+    int index = response->queue[response->first_queued];
+    response->first_queued = (response->first_queued + 1) % response->choice_count;
+    response->queued_count--;
+    response->is_queued[index] = false;
+    return &response->choices[index];
+}
+
+void response_update(Response *response, const Choice *choice) {
+    if (response->request->stream) enqueue(response, choice->index);
+}
+
+void response_complete(Response *response) {
+    response->complete = true;
+    if (response->request->stream) return;
+    http_long_reply_begin(response->connection);
+    for (int i = 0; i < response->choice_count; i++) enqueue(response, i);
+}
+
+// The role waits for the first token, since clients time the first chunk.
+static void write_role_chunk(const Response *response, const Choice *choice, Buffer *out) {
+    buffer_append(out, buffer_str(&response->opening));
+    open_choice(choice, out);
+    buffer_append(out, STR(",\"delta\":{\"role\":\"assistant\",\"content\":\"\"},\"logprobs\":null,"
+                           "\"finish_reason\":null}]"));
+    write_chat_prompt_ids(response->request, out);
+    close_chunk(response, choice, 0, out);
+}
+
+// The closing is made now, since the choice may advance before its log-probabilities are written.
+static void begin_choice(Response *response, Choice *choice, Buffer *out) {
+    const Request *request = response->request;
+    if (request->stream && request->chat && !choice->announced) write_role_chunk(response, choice, out);
+    buffer_append(out, request->stream || choice->index == 0 ? buffer_str(&response->opening) : STR(","));
+    open_choice(choice, out);
+    write_text(choice, out);
+    buffer_append(out, STR(",\"logprobs\":"));
+    logprobs_begin_writing(&choice->logprobs);
+    response->unfinished = choice;
+
+    buffer_truncate(&response->closing, 0);
+    close_choice(choice, &response->closing);
+    if (!request->stream) return;
+    buffer_append_char(&response->closing, ']');
+    close_chunk(response, choice, choice->token_count, &response->closing);
+}
+
+// False if `out` reaches the size `end` first.
+static bool finish_choice(Response *response, Buffer *out, size_t end) {
+    if (!logprobs_write(&response->unfinished->logprobs, out, end)) return false;
+    buffer_append(out, buffer_str(&response->closing));
+    response->unfinished = NULL;
+    return true;
+}
+
+static Usage total_usage(const Response *response) {
     Usage usage = {0};
-    for (const Choice *choice = choices; choice < choices + choice_count; choice++) {
+    for (int i = 0; i < response->choice_count; i++) {
+        const Choice *choice = &response->choices[i];
         usage.completion += (size_t)choice->token_count;
-        if (choice->index % choice->request->n != 0) continue; // a prompt counts once
+        if (i % response->request->n != 0) continue; // a prompt counts once
         usage.prompt += choice->prompt->tokens.count;
         usage.cached += (size_t)choice->cached_count;
     }
     return usage;
 }
 
-static void send_whole(Response *response, Choice *choices, int choice_count) {
-    Buffer *out = &response->opening;
-    for (int i = 0; i < choice_count; i++) {
-        if (i) buffer_append_char(out, ',');
-        write_choice(&choices[i], out);
-    }
-    buffer_append_char(out, ']');
-    write_chat_prompt_ids(response->request, out);
-    write_usage(response, total_usage(choices, choice_count), out);
-    buffer_append_char(out, '}');
-    http_reply(response->connection, 200, buffer_str(out));
-}
-
-void response_finish(Response *response, Choice *choices, int choice_count) {
+static void end_response(Response *response, Buffer *out) {
     if (response->request->stream) {
         if (response->request->include_usage) {
-            Buffer *out = http_stream(response->connection);
             buffer_printf(out, "%s]", response->opening.data);
-            write_usage(response, total_usage(choices, choice_count), out);
+            write_usage(response, total_usage(response), out);
             buffer_append(out, STR("}\n\n"));
         }
         end_stream(response);
     } else {
-        send_whole(response, choices, choice_count);
+        buffer_append_char(out, ']');
+        write_chat_prompt_ids(response->request, out);
+        write_usage(response, total_usage(response), out);
+        buffer_append_char(out, '}');
+        http_stream_end(response->connection);
     }
     response->connection = NULL;
 }
 
+bool response_write(Response *response) {
+    if (!response->unfinished && !response->queued_count && !response->complete) return true;
+    Buffer *out = http_stream(response->connection);
+    size_t end = out->size + http_room(response->connection);
+    while (response->unfinished || response->queued_count) {
+        if (out->size >= end) return false;
+        if (!response->unfinished) begin_choice(response, dequeue(response), out);
+        if (!finish_choice(response, out, end)) return false;
+    }
+    if (response->complete) end_response(response, out);
+    return true;
+}
+
 void response_fail(Response *response, const Refusal *refusal) {
+    // An error can stand only between events, or in place of a whole reply.
+    enum { MOST_TO_FINISH = 64 << 10 };
     if (response->request->stream) {
         Buffer *out = http_stream(response->connection);
-        buffer_append(out, STR("data: "));
-        refusal_write(refusal, out);
-        buffer_append(out, STR("\n\n"));
-        end_stream(response);
+        if (!response->unfinished || finish_choice(response, out, out->size + MOST_TO_FINISH)) {
+            buffer_append(out, STR("data: "));
+            refusal_write(refusal, out);
+            buffer_append(out, STR("\n\n"));
+            end_stream(response);
+        } else {
+            http_stream_cut(response->connection);
+        }
+    } else if (response->complete) {
+        http_stream_cut(response->connection);
     } else {
         refusal_send(refusal, response->connection);
     }
@@ -186,4 +242,7 @@ void response_fail(Response *response, const Refusal *refusal) {
 
 void response_free(Response *response) {
     buffer_free(&response->opening);
+    buffer_free(&response->closing);
+    free(response->queue);
+    free(response->is_queued);
 }

@@ -136,7 +136,8 @@ static void log_what_is_served(const Service *service) {
 
 bool service_load(Service *service, const ServeOptions *options, void (*wake)(void *context), void *context,
                   Error *error) {
-    *service = (Service){.options = options, .started = time(NULL)};
+    *service =
+        (Service){.options = options, .started = time(NULL), .quota.limit = options->most_queued_bytes};
     jobs_init(&service->jobs);
     EngineOptions engine = options->engine;
     TextLoad text = {.service = service};
@@ -160,13 +161,14 @@ bool service_load(Service *service, const ServeOptions *options, void (*wake)(vo
     }
 
     service->limits = *engine_limits(service->engine);
-    service->metrics = metrics_new(options->served_names.items[0], &service->limits, &options->engine);
+    service->metrics = metrics_new(options->metrics_name, &service->limits, &options->engine);
     settle_end_tokens(service);
     service->token_labels = token_labels_new(service->tokenizer, service->limits.vocabulary);
     if (service->tokenizer)
         service->constraints =
             constraint_cache_new(service->tokenizer, service->limits.vocabulary, service->defaults.end_tokens,
                                  service->defaults.end_token_count);
+    if (service->constraints) constraint_cache_charge_to(service->constraints, &service->quota);
     log_what_is_served(service);
     return true;
 }

@@ -28,6 +28,8 @@ typedef struct {
     time_t started;
     Arena arena;
 
+    Quota quota; // --max-queued-bytes; safe from any thread
+
     // The loop's thread only.
     Engine *engine; // NULL once stopped
     Jobs jobs;

@@ -29,6 +29,10 @@ static const Flag flags[] = {
     {"--allowed-origins", FLAG_LIST, FIELD(allowed_origins),
      .help = "The web origins whose pages may call the server, as words or a JSON list; * is all. Others get "
              "403."},
+    {"--allowed-hosts", FLAG_LIST, FIELD(allowed_hosts),
+     .help =
+         "Public names by which clients with no key may call, as through a proxy; * is all. Others get 403. "
+         "By default only a server on loopback checks, and takes addresses and local names."},
     {"--allow-credentials", FLAG_SWITCH, FIELD(allow_credentials),
      .help = "Let those pages send cookies and other credentials."},
     {"--root-path", FLAG_TEXT, FIELD(root_path),
@@ -36,11 +40,12 @@ static const Flag flags[] = {
     {"--idle-timeout", FLAG_NUMBER, FIELD(idle_timeout), .preset = "75", .low = 0.1, .high = 1e6,
      .help = "Seconds after which a client that neither sends its request nor reads its reply is dropped."},
     {"--shutdown-timeout", FLAG_NUMBER, FIELD(shutdown_timeout), .preset = "20", .high = 1e6,
-     .help = "Seconds that unfinished requests get after SIGTERM or SIGINT."},
+     .help = "Seconds that unfinished requests get after SIGTERM, SIGINT or SIGHUP."},
     {"--max-queued-requests", FLAG_INTEGER, FIELD(most_queued), .preset = "32768", .low = 1,
-     .help = "While so many wait for a place in the batch, new requests get 429."},
+     .help = "The most choices that may wait for a place in the batch. A request past that gets 429."},
     {"--max-queued-bytes", FLAG_BYTES, FIELD(most_queued_bytes), .preset = "4G", .low = 1,
-     .help = "While the bodies and prompts of unfinished requests take so much, large ones get 429."},
+     .help = "The memory for all that unfinished requests hold, from their bodies to their unsent replies. A "
+             "request that does not fit gets 429."},
 
     {"--device", FLAG_CHOICE, FIELD(engine.device.kind), .preset = "auto", .choices = "auto cuda cpu",
      .help = "Where the model runs; auto takes the CPU only on a machine with no GPU."},
@@ -67,7 +72,8 @@ static const Flag flags[] = {
     NODE_FLAG_ROWS(FIELD(nodes)),
     {"--headless", FLAG_SWITCH, FIELD(headless),
      .help = "Insist that this is not node 0. Only that one serves HTTP."},
-    {"--step-timeout", FLAG_NUMBER, FIELD(engine.step_seconds), .preset = "600", .low = 0.001, .high = 1e6,
+    {"--step-timeout --watchdog-timeout", FLAG_NUMBER, FIELD(engine.step_seconds), .preset = "600",
+     .low = 0.001, .high = 1e6,
      .help = "Seconds that a step may take before the workers count as hung and are restarted."},
     {"--dtype", FLAG_CHOICE, FIELD(dtype), .preset = "auto", .choices = "auto bfloat16 float16 half",
      .remedy = "leave it out, and float32 weights are converted to bfloat16 as they load",
@@ -186,8 +192,6 @@ static const Flag flags[] = {
     {"--code-revision", FLAG_TEXT, .use = FLAG_IGNORED, .help = "No code from a model's folder is ever run."},
     {"--ignore-patterns", FLAG_LIST, .use = FLAG_IGNORED,
      .help = "Only the files that are needed are downloaded."},
-    {"--watchdog-timeout", FLAG_TEXT, .use = FLAG_IGNORED,
-     .help = "Every wait has a deadline; see --step-timeout."},
     {"--distributed-executor-backend --max-parallel-loading-workers --api-server-count -asc "
      "--data-parallel-backend -dpb --load-balance-method --tokenizer-pool-size",
      FLAG_TEXT, .use = FLAG_IGNORED,

@@ -1,11 +1,14 @@
 // The rules that span `lockstep serve`'s flags, and the variables that go with them.
 #include "server/options/serve_options.h"
 
+#include <ctype.h>
+#include <libgen.h>
 #include <strings.h>
 
-#include "base/environment.h"
+#include "base/file.h"
 #include "base/log.h"
 #include "base/numbers.h"
+#include "base/utf8.h"
 
 #define NO_SEED UINT64_MAX
 
@@ -28,13 +31,38 @@ static bool unpack_origins(Arena *arena, FlagList *origins, Error *error) {
     return true;
 }
 
-static bool settle_keys(Arena *arena, FlagList *keys, Error *error) {
-    const char *variable = environment_or("VLLM_API_KEY", NULL);
-    if (!keys->count && variable) *keys = list_of_one(arena, variable);
-    for (size_t i = 0; i < keys->count; i++)
-        if (!*keys->items[i])
-            return error_set(error, "--api-key is empty; give a key, or leave the flag out");
+// Files and secret stores often leave a byte-order mark or a line break, which no header can carry.
+static bool clean_key(Arena *arena, const char *source, const char **key, Error *error) {
+    Str text = str_trim(utf8_skip_mark(str_from(*key)));
+    if (!text.size)
+        return error_set(error, "%s is empty; give a key, or leave it out for an open server", source);
+    for (size_t i = 0; i < text.size; i++) {
+        if (iscntrl((unsigned char)text.data[i]))
+            return error_set(error, "%s has a line break or a control character inside; give each key apart",
+                             source);
+    }
+    *key = str_copy(arena, text).data;
     return true;
+}
+
+// A secret that is missing often shows as an empty value, which must not open the server.
+static bool settle_keys(Arena *arena, FlagList *keys, Error *error) {
+    const char *source = keys->count ? "--api-key" : "VLLM_API_KEY", *variable = getenv("VLLM_API_KEY");
+    if (!keys->count && variable) *keys = list_of_one(arena, variable);
+    if (!keys->count && keys->items)
+        return error_set(error, "api-key is an empty list; give a key, or leave it out for an open server");
+    for (size_t i = 0; i < keys->count; i++)
+        if (!clean_key(arena, source, &keys->items[i], error)) return false;
+    return true;
+}
+
+// /metrics needs no key, so where a key hides the model's path it shows only the folder's own name.
+static void settle_names(Arena *arena, ServeOptions *options) {
+    bool hides_path =
+        !options->served_names.count && options->api_keys.count && file_is_folder(options->model);
+    if (!options->served_names.count) options->served_names = list_of_one(arena, options->model);
+    options->metrics_name = options->served_names.items[0];
+    if (hides_path) options->metrics_name = basename(str_format(arena, "%s", options->model));
 }
 
 static const char *overrides_text(Arena *arena, const ServeOptions *options) {
@@ -83,10 +111,10 @@ static bool settle(Arena *arena, ServeOptions *options, Error *error) {
     if (options->dry_run && !options->device_memory && options->engine.device.kind != DEVICE_CPU)
         return error_set(error,
                          "--dry-run needs each GPU's memory, as in --device-memory 80G, or --device cpu");
-    if (!options->served_names.count) options->served_names = list_of_one(arena, options->model);
+    if (!settle_keys(arena, &options->api_keys, error)) return false;
+    settle_names(arena, options);
     return settle_engine(arena, options, error) && check_headless(options, error) &&
-           settle_parsers(options, error) && settle_keys(arena, &options->api_keys, error) &&
-           unpack_origins(arena, &options->allowed_origins, error);
+           settle_parsers(options, error) && unpack_origins(arena, &options->allowed_origins, error);
 }
 
 bool serve_options_parse(int argc, char **argv, Arena *arena, ServeOptions *options, int *status) {

@@ -8,13 +8,14 @@ typedef struct {
     const char *config_file;
     const char *model, *revision, *download_folder, *hub_token;
     FlagList served_names; // never empty
+    const char *metrics_name;
 
     const char *host, *root_path;
     int port;
     double idle_timeout, shutdown_timeout;
     int most_queued;
     size_t most_queued_bytes;
-    FlagList api_keys, allowed_origins;
+    FlagList api_keys, allowed_origins, allowed_hosts;
     bool allow_credentials;
 
     const char *tokenizer, *tokenizer_revision, *chat_template, *generation_config;

@@ -100,9 +100,9 @@ static void find_shortest(const Explorer *explorer) {
         }
     }
     if (queued < automaton->state_count) automaton->total = false;
-    free(arrivals);
-    free(first_arrival);
-    free(queue);
+    deallocate(arrivals);
+    deallocate(first_arrival);
+    deallocate(queue);
 }
 
 static void spell_edges(Compiler *compiler, Automaton *automaton, Quoting quoting) {
@@ -129,9 +129,9 @@ static void add_automaton(Compiler *compiler, Term start, Quoting quoting) {
     if (!compiler->failed) find_shortest(&explorer);
     spell_edges(compiler, automaton, quoting);
     map_free(&explorer.numbers);
-    free(explorer.states.items);
-    free(explorer.moves.items);
-    free(explorer.ranges.items);
+    deallocate(explorer.states.items);
+    deallocate(explorer.moves.items);
+    deallocate(explorer.ranges.items);
 }
 
 // Extends the table of shortest texts to those of at least `min` characters.

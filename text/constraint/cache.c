@@ -7,15 +7,21 @@
 #include "base/numbers.h"
 #include "text/constraint/grammar.h"
 
-enum {
-    LARGEST_SHAPE = 1 << 20,
-    IDLE_COUNT = 256,       // how many constraints are kept while nothing uses them,
-    IDLE_BYTES = 1 << 27,   // and in how much memory
-    GROWTH = 1 << 25,       // what one constraint may learn before it is compacted,
-    TIGHT_GROWTH = 1 << 21, // or this, while all together take more than
-    TIGHT_BYTES = 1 << 29,
-    FULL_BYTES = 1 << 30, // beyond this, only small constraints are added
-};
+enum { LARGEST_SHAPE = 1 << 20 };
+enum { IDLE_COUNT = 256 }; // how many constraints are kept while nothing uses them
+
+// In bytes.
+typedef struct {
+    size_t idle;         // for the constraints that nothing uses
+    size_t growth;       // what one constraint may learn before it is compacted,
+    size_t tight_growth; // or this, while all together take more than
+    size_t tight;
+} Allowances;
+
+static Allowances allowances_within(size_t limit) {
+    limit = MIN(limit, (size_t)2 << 30);
+    return (Allowances){limit / 16, limit / 64, limit / 1024, limit / 4};
+}
 
 // A constraint may take this share of the matchers' thread, and so many seconds more in a burst.
 static const double TIME_SHARE = 0.2, BURST_SECONDS = 0.01;
@@ -52,6 +58,9 @@ struct ConstraintCache {
     pthread_mutex_t lock;                 // never held for long
     TAILQ_HEAD(, Constraint) constraints; // the latest to be asked for comes first
     atomic_size_t size;
+    Quota *quota; // or NULL
+    Allowances allowances;
+    ARRAY(uint32_t) mask; // a copy of the latest, if its constraint was then compacted
 };
 
 // Whoever comes first builds it.
@@ -66,6 +75,7 @@ static void *await_index(void *context) {
 ConstraintCache *constraint_cache_new(const Tokenizer *tokenizer, int vocabulary_size,
                                       const int32_t *end_tokens, int end_token_count) {
     ConstraintCache *cache = NEW(ConstraintCache, 1);
+    cache->allowances = allowances_within(SIZE_MAX);
     cache->index = (TokenIndex){.tokenizer = tokenizer, .size = vocabulary_size};
     for (int i = 0; i < end_token_count; i++) {
         if (end_tokens[i] >= 0 && end_tokens[i] < vocabulary_size)
@@ -78,11 +88,24 @@ ConstraintCache *constraint_cache_new(const Tokenizer *tokenizer, int vocabulary
     return cache;
 }
 
+void constraint_cache_charge_to(ConstraintCache *cache, Quota *quota) {
+    cache->quota = quota;
+    cache->allowances = allowances_within(quota_largest(quota));
+}
+
+static void resize(Constraint *constraint, size_t size) {
+    if (size == constraint->size) return;
+    ConstraintCache *cache = constraint->cache;
+    cache->size += size - constraint->size;
+    if (cache->quota) cache->quota->used += size - constraint->size;
+    constraint->size = size;
+}
+
 static void constraint_free(Constraint *constraint) {
-    constraint->cache->size -= constraint->size;
+    resize(constraint, 0);
     grammar_free(&constraint->grammar);
     buffer_free(&constraint->key);
-    free(constraint);
+    deallocate(constraint);
 }
 
 void constraint_cache_free(ConstraintCache *cache) {
@@ -93,15 +116,14 @@ void constraint_cache_free(ConstraintCache *cache) {
         constraint_free(constraint);
     }
     token_index_free(&cache->index);
+    deallocate(cache->mask.items);
     pthread_mutex_destroy(&cache->index_lock);
     pthread_mutex_destroy(&cache->lock);
-    free(cache);
+    deallocate(cache);
 }
 
 static void measure(Constraint *constraint) {
-    size_t size = constraint->key.size + terms_size(&constraint->grammar.terms);
-    if (size != constraint->size) constraint->cache->size += size - constraint->size;
-    constraint->size = size;
+    resize(constraint, constraint->key.capacity + terms_size(&constraint->grammar.terms));
 }
 
 static void write_key(const Shape *shape, Buffer *key) {
@@ -109,7 +131,7 @@ static void write_key(const Shape *shape, Buffer *key) {
     buffer_append(key, shape->text);
     if (shape->schema) json_write(key, shape->schema);
     buffer_append_char(key, ';');
-    for (size_t i = 0; i < shape->count; i++) write_key(&shape->parts[i], key);
+    for (size_t i = 0; i < shape->count && key->size <= LARGEST_SHAPE; i++) write_key(&shape->parts[i], key);
 }
 
 // Takes a reference to the cached constraint that equals `wanted`. If there is none, that is `wanted`
@@ -139,31 +161,25 @@ static void evict_idle(ConstraintCache *cache) {
         next = TAILQ_NEXT(constraint, link);
         if (constraint->references) continue;
         size += constraint->size;
-        if (++count <= IDLE_COUNT && size <= IDLE_BYTES) continue;
+        if (++count <= IDLE_COUNT && size <= cache->allowances.idle) continue;
         TAILQ_REMOVE(&cache->constraints, constraint, link);
         ARRAY_PUSH(&evicted, constraint); // NOLINT(bugprone-sizeof-expression)
     }
     pthread_mutex_unlock(&cache->lock);
     for (size_t i = 0; i < evicted.count; i++) constraint_free(evicted.items[i]);
-    free(evicted.items);
+    deallocate(evicted.items);
 }
 
 static bool compile(Constraint *constraint, const Shape *shape, Error *error) {
     ConstraintCache *cache = constraint->cache;
     if (constraint->key.size > LARGEST_SHAPE) {
-        return error_set(error, "the constraint takes %zu bytes, and the limit is %d: make it smaller",
+        return error_set(error,
+                         "the constraint takes at least %zu bytes, and the limit is %d: make it smaller",
                          constraint->key.size, LARGEST_SHAPE);
     }
     await_index(cache);
     if (!grammar_compile(&constraint->grammar, &cache->index, shape, error)) return false;
-    measure(constraint);
-    if (constraint->size > TIGHT_GROWTH && cache->size > FULL_BYTES) {
-        return error_set(error,
-                         "the constraints in use take more than the limit of %d MiB: try again later, or "
-                         "make this one smaller",
-                         FULL_BYTES >> 20);
-    }
-    if (cache->size <= TIGHT_BYTES && !grammar_prepare(&constraint->grammar))
+    if (cache->size <= cache->allowances.tight && !grammar_prepare(&constraint->grammar))
         return error_set(error, "%s", CONSTRAINT_TOO_AMBIGUOUS);
     measure(constraint);
     constraint->compacted_size = constraint->size;
@@ -186,8 +202,9 @@ void constraint_release(Constraint *constraint) {
     if (!constraint) return;
     ConstraintCache *cache = constraint->cache;
     pthread_mutex_lock(&cache->lock);
-    constraint->references--;
+    bool is_idle = --constraint->references == 0;
     pthread_mutex_unlock(&cache->lock);
+    if (is_idle && cache->size > cache->allowances.idle) evict_idle(cache);
 }
 
 ConstraintMatcher *constraint_matcher_new(Constraint *constraint) {
@@ -206,7 +223,7 @@ void constraint_matcher_free(ConstraintMatcher *matcher) {
     LIST_REMOVE(matcher, link);
     pthread_mutex_unlock(&matcher->constraint->cache->lock);
     constraint_release(matcher->constraint);
-    free(matcher);
+    deallocate(matcher);
 }
 
 static void compact(Constraint *constraint) {
@@ -217,9 +234,15 @@ static void compact(Constraint *constraint) {
     LIST_FOREACH(matcher, &constraint->matchers, link) ARRAY_PUSH(&states, &matcher->state);
     grammar_compact(&constraint->grammar, states.items, states.count);
     pthread_mutex_unlock(&cache->lock);
-    free(states.items);
+    deallocate(states.items);
     measure(constraint);
     constraint->compacted_size = constraint->size;
+}
+
+static bool is_overgrown(const Constraint *constraint) {
+    const Allowances *allowed = &constraint->cache->allowances;
+    size_t growth = constraint->cache->size > allowed->tight ? allowed->tight_growth : allowed->growth;
+    return constraint->size >= constraint->compacted_size + growth;
 }
 
 // Where the counts stood when work for a matcher began.
@@ -231,8 +254,7 @@ typedef struct {
 static Meter begin_work(Constraint *constraint) {
     Terms *terms = &constraint->grammar.terms;
     Meter meter = {clock_seconds(), terms->work};
-    size_t growth = constraint->cache->size > TIGHT_BYTES ? TIGHT_GROWTH : GROWTH;
-    if (constraint->size >= constraint->compacted_size + growth) compact(constraint);
+    if (is_overgrown(constraint)) compact(constraint);
     terms->work_limit = terms->work + TOKEN_WORK;
     return meter;
 }
@@ -256,7 +278,16 @@ TokenMask constraint_mask(ConstraintMatcher *matcher) {
     if (matcher->stuck) return (TokenMask){0};
     Meter meter = begin_work(matcher->constraint);
     TokenMask mask = *grammar_mask(&matcher->constraint->grammar, matcher->state);
-    return end_work(matcher, meter) ? mask : (TokenMask){0};
+    if (!end_work(matcher, meter)) return (TokenMask){0};
+    // One mask can teach it tens of megabytes, and a step may need the masks of hundreds of constraints.
+    ConstraintCache *cache = matcher->constraint->cache;
+    if (cache->size > cache->allowances.tight && is_overgrown(matcher->constraint)) {
+        cache->mask.count = 0;
+        ARRAY_APPEND(&cache->mask, mask.words, (size_t)cache->index.word_count);
+        mask.words = cache->mask.items;
+        compact(matcher->constraint);
+    }
+    return mask;
 }
 
 bool constraint_advance(ConstraintMatcher *matcher, int32_t token) {

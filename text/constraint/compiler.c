@@ -1,6 +1,8 @@
 // Turns a shape into a grammar, within a bound on work.
 #include "text/constraint/compiler.h"
 
+#include "base/quota.h"
+
 enum { WORK_LIMIT = 40 * 1000 * 1000 };
 
 Term compiler_fail(Compiler *compiler, const char *format, ...) {
@@ -21,6 +23,7 @@ bool compiler_spend(Compiler *compiler, size_t work) {
             "fewer alternatives or smaller counts",
             WORK_LIMIT);
     }
+    if (!meter_reserve(0)) compiler_fail(compiler, "it takes more memory than the server has left");
     return !compiler->failed;
 }
 
@@ -77,7 +80,7 @@ static Term compile_markup(Compiler *compiler, Str text) {
                         special_token(compiler, tokens.items[i]));
         text = str_after(text, at + piece.size);
     }
-    free(tokens.items);
+    deallocate(tokens.items);
     return term_then(compiler->bytes, term, spell_text(compiler, text, BARE));
 }
 
@@ -174,6 +177,6 @@ bool grammar_compile(Grammar *grammar, const TokenIndex *index, const Shape *sha
 void grammar_free(Grammar *grammar) {
     terms_free(&grammar->terms);
     map_free(&grammar->masks);
-    free(grammar->specials.items);
-    free(grammar->spelled.items);
+    deallocate(grammar->specials.items);
+    deallocate(grammar->spelled.items);
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/json.h"
+#include "base/quota.h"
 #include "text/tokenizer/tokenizer.h"
 
 typedef enum {
@@ -41,6 +42,8 @@ typedef struct ConstraintMatcher ConstraintMatcher;
 // constraint and matcher.
 ConstraintCache *constraint_cache_new(const Tokenizer *tokenizer, int vocabulary_size,
                                       const int32_t *end_tokens, int end_token_count);
+// Before any constraint is compiled: makes their memory count in the quota, and fits the cache to its limit.
+void constraint_cache_charge_to(ConstraintCache *cache, Quota *quota);
 void constraint_cache_free(ConstraintCache *cache);
 
 // Any thread; it may take many milliseconds. Keeps nothing of the shape. Equal shapes share a constraint.

@@ -208,7 +208,7 @@ static const TokenMask *make_mask(Grammar *grammar, Term state) {
         *map_entry(&grammar->masks, (Str){(const char *)&mask->id, sizeof id}) = state;
         known = mask;
     }
-    free(words);
+    deallocate(words);
     return known;
 }
 

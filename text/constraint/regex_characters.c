@@ -84,7 +84,7 @@ static void parse_class_escape(RegexParser *parser, Ranges *ranges, int letter) 
     }
     if (negated) ranges_invert(&members);
     ranges_add(ranges, ranges_set(&members));
-    free(members.items);
+    deallocate(members.items);
 }
 
 static int32_t parse_escape(RegexParser *parser, Ranges *ranges) {
@@ -146,6 +146,6 @@ Term regex_parse_character(RegexParser *parser) {
     if (parser->ignores_case) compiler_spend(parser->compiler, 2 * ranges_add_cases(&ranges));
     if (negated) ranges_invert(&ranges);
     Term term = term_set(parser->compiler->characters, ranges_set(&ranges));
-    free(ranges.items);
+    deallocate(ranges.items);
     return term;
 }

@@ -263,7 +263,7 @@ static Term compile_choice(SchemaCompiler *schema, const Demands *demands) {
         term = term_either(schema->terms, compile_demands(schema, &branches[i]), term);
     }
     if (str_is(choice->key, "oneOf") && !schema->probing) check_exclusive(schema, branches, choice->count);
-    free(branches);
+    deallocate(branches);
     return term;
 }
 

@@ -63,7 +63,7 @@ static Term compile_set(SchemaCompiler *schema, const Schemas *clauses, SymbolRa
         }
         after[written] = schema_go_on(schema, items, size >= counts.first, ']');
     }
-    free(after);
+    deallocate(after);
     return schema_blame(schema, items, "minItems and uniqueItems");
 }
 

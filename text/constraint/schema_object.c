@@ -48,7 +48,7 @@ static Object object_start(SchemaCompiler *schema, const Schemas *clauses) {
 }
 
 static void object_free(Object *object) {
-    free(object->properties.items);
+    deallocate(object->properties.items);
     map_free(&object->places);
 }
 
@@ -239,7 +239,7 @@ static Term arrange(const Object *object, Term extra, SymbolRange counts) {
     Term empty = may_be_empty ? term_bytes(terms, STR("}")) : TERM_NOTHING;
     Term term = object->as_parameters ? go_on(object, next[0], may_be_empty)
                                       : schema_open(schema, '{', term_either(terms, next[0], empty));
-    free(next);
+    deallocate(next);
     return schema_blame(schema, term, "minProperties and maxProperties");
 }
 

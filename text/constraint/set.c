@@ -60,7 +60,7 @@ void ranges_invert(Ranges *ranges) {
         next = set.items[i].last + 1;
     }
     if (next <= LAST_CODE_POINT) ARRAY_PUSH(&gaps, (SymbolRange){next, LAST_CODE_POINT});
-    free(ranges->items);
+    deallocate(ranges->items);
     *ranges = gaps;
 }
 
@@ -71,7 +71,7 @@ void ranges_intersect(Ranges *ranges, Set set) {
     ranges_invert(ranges);
     ranges_add(ranges, ranges_set(&outside));
     ranges_invert(ranges);
-    free(outside.items);
+    deallocate(outside.items);
 }
 
 // The code points cut into runs of one general category. They last as long as the process.

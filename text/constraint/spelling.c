@@ -79,7 +79,7 @@ static Term spell_ranges(Terms *terms, Ranges *ranges, bool hexadecimal) {
         if (encoding->hexadecimal != hexadecimal) continue;
         term = term_either(terms, spell_block(terms, encoding, set, 0, encoding->origin), term);
     }
-    free(ranges->items);
+    deallocate(ranges->items);
     return term;
 }
 
@@ -128,6 +128,6 @@ Term spell_text(Compiler *compiler, Str text, Quoting quoting) {
     }
     ARRAY_PUSH(&parts, quote);
     Term term = term_sequence(compiler->bytes, parts.items, parts.count);
-    free(parts.items);
+    deallocate(parts.items);
     return term;
 }

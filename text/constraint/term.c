@@ -2,9 +2,11 @@
 #include "text/constraint/term.h"
 
 #include "base/numbers.h"
+#include "base/quota.h"
 
 // High, so that the limit on work also bounds memory.
 enum { WORK_OF_NEW_TERM = 64, WORK_OF_LOOKUP = 4 };
+enum { TABLE_GROWTH_A_TERM = 72 }; // in bytes, when the map of terms next doubles
 
 static int32_t shortest_text(const Terms *terms, TermKey key) {
     const Automaton *automaton = terms->automata.items[key.first];
@@ -83,6 +85,10 @@ static Term intern(Terms *terms, TermKey key) {
     Term term = map_get(&terms->grown.numbers, key_bytes(&key));
     if (term == MAP_ABSENT) term = map_get(&terms->compiled.numbers, key_bytes(&key));
     if (term != MAP_ABSENT) return term;
+    if (terms->nodes.count > TERM_ANYTHING && !meter_reserve(terms->nodes.count * TABLE_GROWTH_A_TERM)) {
+        terms->work_limit = 0; // all that follows is wrong, and will be discarded
+        return TERM_NOTHING;
+    }
     term = append(terms, key);
     *map_entry(&open_store(terms)->numbers, key_bytes(&term_node(terms, term)->key)) = term;
     return term;
@@ -111,18 +117,18 @@ size_t terms_size(const Terms *terms) {
 void terms_free(Terms *terms) {
     for (size_t i = 0; i < terms->automata.count; i++) {
         Automaton *automaton = terms->automata.items[i];
-        free(automaton->edges.items);
-        free(automaton->first_edge.items);
-        free(automaton->shortest.items);
-        free(automaton);
+        deallocate(automaton->edges.items);
+        deallocate(automaton->first_edge.items);
+        deallocate(automaton->shortest.items);
+        deallocate(automaton);
     }
     store_free(&terms->compiled);
     store_free(&terms->grown);
     map_free(&terms->sets);
-    free(terms->nodes.items);
-    free(terms->automata.items);
-    free(terms->threads.items);
-    free(terms->parts.items);
+    deallocate(terms->nodes.items);
+    deallocate(terms->automata.items);
+    deallocate(terms->threads.items);
+    deallocate(terms->parts.items);
 }
 
 void terms_settle(Terms *terms, Term first) {
@@ -179,8 +185,8 @@ void terms_compact(Terms *terms, Term *const *roots, size_t root_count) {
     }
     for (size_t i = 0; i < root_count; i++) *roots[i] = renumbered[*roots[i]];
     store_free(&old);
-    free(renumbered);
-    free(kept);
+    deallocate(renumbered);
+    deallocate(kept);
 }
 
 Term term_set(Terms *terms, Set set) {

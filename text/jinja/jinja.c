@@ -11,7 +11,7 @@ Jinja *jinja_parse(Str source, Error *error) {
                error_set(error, "larger than the limit of %d KiB", MAX_SOURCE_KIB)) &&
               (utf8_is_valid(source) || error_set(error, "not UTF-8 text; save it as UTF-8")) &&
               parser_read_template(&parser, source);
-    free(parser.tokens.items);
+    deallocate(parser.tokens.items);
     buffer_free(&parser.scratch);
     if (ok) return parser.jinja;
     jinja_free(parser.jinja);
@@ -23,7 +23,7 @@ void jinja_free(Jinja *jinja) {
     arena_free(&jinja->arena);
     map_free(&jinja->names);
     map_free(&jinja->literals);
-    free(jinja);
+    deallocate(jinja);
 }
 
 bool jinja_has_literal(const Jinja *jinja, Str text) {
@@ -61,7 +61,7 @@ bool jinja_render(const Jinja *jinja, const Json *variables, time_t now, Buffer 
     bool ok = run_template(&render, jinja, variables);
     if (!ok) buffer_truncate(out, render.out_start);
     render_release(&render, 0);
-    free(render.allocations.items);
-    free(render.globals);
+    deallocate(render.allocations.items);
+    deallocate(render.globals);
     return ok;
 }

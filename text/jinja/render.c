@@ -2,6 +2,7 @@
 #include "text/jinja/render.h"
 
 #include "base/numbers.h"
+#include "base/quota.h"
 #include "base/utf8.h"
 
 enum { MAX_DEPTH = 2000, MAX_MEMORY_MIB = 512, MAX_OUTPUT_MIB = 64 };
@@ -19,6 +20,10 @@ void render_descend(Render *render) {
     if (++render->depth > MAX_DEPTH) render_fail(render, "recursion deeper than %d levels", MAX_DEPTH);
 }
 
+static void reserve_memory(Render *render, size_t bytes) {
+    if (!meter_reserve(bytes)) render_fail(render, "more memory than the server has left");
+}
+
 void *render_allocate(Render *render, size_t count, size_t size) {
     const size_t limit = (size_t)MAX_MEMORY_MIB << 20;
     size_t bytes;
@@ -26,6 +31,7 @@ void *render_allocate(Render *render, size_t count, size_t size) {
         render_fail(render, "more than %d MiB of memory; shorten the conversation", MAX_MEMORY_MIB);
     }
     render_spend(render, 1 + bytes / BYTES_PER_STEP / 4);
+    reserve_memory(render, bytes);
     Allocation allocation = {reallocate(NULL, bytes, 1), bytes + ALLOCATION_OVERHEAD};
     ARRAY_PUSH(&render->allocations, allocation);
     render->allocated += allocation.size;
@@ -36,7 +42,7 @@ void render_release(Render *render, size_t count) {
     while (render->allocations.count > count) {
         Allocation newest = render->allocations.items[--render->allocations.count];
         render->allocated -= newest.size;
-        free(newest.memory);
+        deallocate(newest.memory);
     }
 }
 
@@ -61,6 +67,7 @@ void render_reserve(Render *render, size_t size) {
         render_fail(render, "more than %d MiB of text; shorten the conversation", MAX_OUTPUT_MIB);
     }
     render_spend(render, 1 + size / BYTES_PER_STEP);
+    reserve_memory(render, render->out->size + 3 * size); // for the buffer to grow, or to be copied
 }
 
 void render_put(Render *render, Str text) {

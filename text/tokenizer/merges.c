@@ -1,6 +1,7 @@
 // Applies the earliest rule at its leftmost place until none applies, with a linked list and a heap.
 #include "text/tokenizer/merges.h"
 
+#include "base/quota.h"
 #include "base/random.h"
 #include "base/utf8.h"
 
@@ -135,6 +136,9 @@ void merges_apply(const Merges *merges, MergeScratch *scratch, Tokens *tokens, s
     INVARIANT(tokens->count - first <= INT32_MAX);
     int32_t count = (int32_t)(tokens->count - first);
     if (count < 2) return;
+    if ((size_t)count > scratch->symbols.capacity &&
+        !meter_reserve((size_t)count * (sizeof(Symbol) + 2 * sizeof(uint64_t)) * 3 / 2))
+        return;
     Symbol *symbols = ARRAY_RESERVE(&scratch->symbols, (size_t)count);
     for (int32_t i = 0; i < count; i++) {
         symbols[i] = (Symbol){.id = tokens->items[first + (size_t)i], .previous = i - 1, .next = i + 1};
@@ -160,6 +164,6 @@ void merges_apply(const Merges *merges, MergeScratch *scratch, Tokens *tokens, s
 }
 
 void merge_scratch_free(MergeScratch *scratch) {
-    free(scratch->symbols.items);
-    free(scratch->heap.items);
+    deallocate(scratch->symbols.items);
+    deallocate(scratch->heap.items);
 }

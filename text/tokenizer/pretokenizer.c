@@ -97,7 +97,7 @@ bool pretokenizer_load(Pretokenizer *pretokenizer, const Json *component, Arena 
 void pretokenizer_free(Pretokenizer *pretokenizer) {
     for (size_t i = 0; i < pretokenizer->steps.count; i++)
         pcre2_code_free(pretokenizer->steps.items[i].pattern);
-    free(pretokenizer->steps.items);
+    deallocate(pretokenizer->steps.items);
 }
 
 typedef struct {
@@ -171,5 +171,5 @@ void pretokenizer_split(const Pretokenizer *pretokenizer, Matcher *matcher, Str 
     Chain chain = {pretokenizer, matcher, sink, NEW(Buffer, pretokenizer->steps.count)};
     run_from(&chain, 0, text, at_start);
     for (size_t i = 0; i < pretokenizer->steps.count; i++) buffer_free(&chain.rewritten[i]);
-    free(chain.rewritten);
+    deallocate(chain.rewritten);
 }

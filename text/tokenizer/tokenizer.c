@@ -1,6 +1,7 @@
 // Loads the stages, and leads text through them: added tokens, normalizer, pre-tokenizer, model, template.
 #include "text/tokenizer/tokenizer.h"
 
+#include "base/quota.h"
 #include "base/utf8.h"
 #include "text/tokenizer/config.h"
 #include "text/tokenizer/decoder.h"
@@ -8,6 +9,7 @@
 #include "text/tokenizer/word_model.h"
 
 enum { MOST_TEMPLATE_TOKENS = 64 }; // on each side of the text
+enum { STAGE_COPIES = 4 };          // of a text, as the normalizer and the pre-tokenizer may hold them
 
 struct Tokenizer {
     Arena arena;
@@ -138,8 +140,15 @@ typedef struct {
     bool met_unknown;
 } Encoder;
 
+// Room for the array to grow, by half, and to take so many more.
+static bool reserve_tokens(const Tokens *tokens, size_t more) {
+    return tokens->count + more <= tokens->capacity ||
+           meter_reserve((tokens->count + 3 * more) * sizeof *tokens->items / 2);
+}
+
 static void encode_word(void *context, Str word) {
     Encoder *encoder = context;
+    if (!reserve_tokens(encoder->out, word.size)) return;
     encoder->met_unknown |=
         !word_model_encode(&encoder->tokenizer->model, &encoder->scratch, word, encoder->out);
 }
@@ -169,7 +178,7 @@ static void encode_text(Encoder *encoder, TextForm form, Str text, Str mask, boo
             pretokenizer_split(&tokenizer->pretokenizer, &encoder->matcher, between, at_start,
                                (WordSink){encode_word, encoder});
         }
-        if (id == NO_TOKEN) return;
+        if (id == NO_TOKEN || !reserve_tokens(encoder->out, 1)) return;
         ARRAY_PUSH(encoder->out, id);
         at_start = false;
     }
@@ -190,13 +199,14 @@ bool tokenizer_encode_masked(const Tokenizer *tokenizer, Str text, Str mask, boo
     size_t count_before = out->count;
     Encoder encoder = {.tokenizer = tokenizer, .out = out, .matcher = matcher_start(text.size)};
     if (add_special) ARRAY_APPEND(out, tokenizer->before_text.items, tokenizer->before_text.count);
-    encode_text(&encoder, RAW_TEXT, text, mask, true);
+    if (meter_reserve(STAGE_COPIES * text.size)) encode_text(&encoder, RAW_TEXT, text, mask, true);
     if (add_special) ARRAY_APPEND(out, tokenizer->after_text.items, tokenizer->after_text.count);
     merge_scratch_free(&encoder.scratch);
     buffer_free(&encoder.normalized);
     buffer_free(&encoder.normalized_mask);
 
     bool ok = matcher_finish(&encoder.matcher, error);
+    if (ok && !meter_reserve(0)) ok = error_set(error, "the text takes more memory than the server has left");
     if (ok && encoder.met_unknown) {
         ok = error_set(error, "the text needs the tokenizer's unk_token, which is not in its vocabulary");
     }

@@ -114,7 +114,7 @@ static void sort_marks(int32_t *marks, size_t count) {
     int32_t *sorted = NEW(int32_t, count);
     for (size_t i = 0; i < count; i++) sorted[places[combining_class(marks[i])]++] = marks[i];
     memcpy(marks, sorted, count * sizeof *marks);
-    free(sorted);
+    deallocate(sorted);
 }
 
 // Orders, composes and writes the decomposed characters, and forgets them.
@@ -164,5 +164,5 @@ void unicode_compose(Str text, Buffer *out) {
         text = str_after(text, size);
     }
     flush(&pending, out);
-    free(pending.items);
+    deallocate(pending.items);
 }
