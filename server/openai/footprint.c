@@ -16,14 +16,17 @@ static size_t with_slack(size_t bytes) {
     return bytes + bytes / 2;
 }
 
+static size_t written_size(const Service *service, int32_t token) {
+    return json_string_size_bound(tokenizer_piece(service->tokenizer, token)) - strlen("\"\"");
+}
+
 // A request can steer the model to its longest tokens.
 static size_t token_text_size(const Service *service, const Request *request) {
     size_t size = USUAL_TOKEN_TEXT;
     for (int i = 0; service->tokenizer && i < request->allowed_token_count; i++)
-        size = MAX(size, tokenizer_piece(service->tokenizer, request->allowed_tokens[i]).size);
+        size = MAX(size, written_size(service, request->allowed_tokens[i]));
     for (int i = 0; service->tokenizer && i < request->bias_count; i++) {
-        if (request->biases[i].bias > 0)
-            size = MAX(size, tokenizer_piece(service->tokenizer, request->biases[i].token).size);
+        if (request->biases[i].bias > 0) size = MAX(size, written_size(service, request->biases[i].token));
     }
     return size;
 }
@@ -41,7 +44,8 @@ static size_t footprint(const Request *request, size_t token_text, int most_toke
         if (request->echo) choices += count * score;
         if (keeps_reply) choices += drawn * reply_token;
         size_t ids = request->return_token_ids ? count * sizeof "1000000" : 0;
-        largest_output = MAX(largest_output, json_string_size_bound(prompt->echo) + ids);
+        size_t long_text = keeps_reply ? drawn * (token_text - USUAL_TOKEN_TEXT) : 0;
+        largest_output = MAX(largest_output, json_string_size_bound(prompt->echo) + ids + long_text);
     }
     size_t lists = request->bias_count * sizeof(TokenBias) +
                    ((size_t)request->allowed_token_count + request->stop_token_count) * sizeof(int32_t);
