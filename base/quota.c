@@ -1,5 +1,7 @@
 #include "base/quota.h"
 
+#include <math.h>
+
 #include "base/numbers.h"
 
 enum {
@@ -80,9 +82,9 @@ bool holding_explain(const Holding *holding, Error *error) {
     size_t largest = quota_largest(holding->quota);
     if (holding->denied > largest)
         return error_set(error,
-                         "The request needs at least %.1f MiB of memory, and --max-queued-bytes allows %.1f "
+                         "The request needs %.0f MiB of memory or more, and --max-queued-bytes allows %.1f "
                          "MiB. Send less, ask for fewer choices, tokens or log-probabilities, or raise it.",
-                         (double)holding->denied / MIB, (double)largest / MIB);
+                         ceil((double)holding->denied / MIB), (double)largest / MIB);
     error_set(error,
               "The unfinished requests hold all the memory that --max-queued-bytes allows; try again later.");
     return true;
