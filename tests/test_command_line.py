@@ -307,21 +307,12 @@ def test_other_apis_are_refused_by_name(model):
 
 
 @pytest.mark.parametrize(
-    ("variable", "lines", "complaint"),
-    [
-        ("", "", "VLLM_API_KEY is empty"),
-        (" \r\n", "", "VLLM_API_KEY is empty"),
-        ("one\ntwo", "", "line break"),
-        (None, "api-key: []", "empty list"),
-        (None, "api-key: old\napi-key: []", "empty list"),
-    ],
+    ("key", "complaint"), [("", "is empty"), (" \r\n", "is empty"), ("a\nb", "line break")]
 )
-def test_a_missing_secret_does_not_open_the_server(tmp_path, monkeypatch, variable, lines, complaint):
-    (tmp_path / "flags.yaml").write_text(lines)
-    if variable is not None:
-        monkeypatch.setenv("VLLM_API_KEY", variable)
-    result = run("serve", tmp_path, "--config", tmp_path / "flags.yaml")
-    assert result.returncode == 2 and complaint in result.stderr
+def test_a_missing_secret_does_not_open_the_server(tmp_path, monkeypatch, key, complaint):
+    monkeypatch.setenv("VLLM_API_KEY", key)
+    result = run("serve", tmp_path)
+    assert result.returncode == 2 and "VLLM_API_KEY" in result.stderr and complaint in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -329,6 +320,7 @@ def test_a_missing_secret_does_not_open_the_server(tmp_path, monkeypatch, variab
     [
         ("", "api-key: old\napi-key: new"),
         ("old", "api_key: [old, older]\napi-key: |\n  new\n"),
+        ("", "api-key: new\napi-key: []"),
         ("\ufeffnew\r\n", "api-key: []"),
     ],
 )
@@ -337,6 +329,12 @@ def test_keys_as_people_save_them(model, tmp_path, variable, lines):
     with serve(model, *CPU, "--config", tmp_path / "flags.yaml", env={"VLLM_API_KEY": variable}) as server:
         replies = [call(server, "GET", "/v1/models", Authorization=f"Bearer {key}") for key in ("new", "old")]
         assert [reply.status for reply in replies] == [200, 401]
+
+
+def test_a_file_with_an_empty_list_of_keys_opens_and_is_warned_of(model, tmp_path):
+    (tmp_path / "flags.yaml").write_text("api-key: []\nwatchdog-timeout: 1000000000")
+    with serve(model, *CPU, "--config", tmp_path / "flags.yaml") as server:
+        assert "the server has no key" in server.log and call(server, "GET", "/v1/models").status == 200
 
 
 def test_sglangs_watchdog_restarts_a_worker_that_hangs(model):

@@ -169,10 +169,7 @@ static bool read_entry(Parser *parser, const Json *entry) {
     if (flag == parser->command->file)
         return error_set(&parser->error, "it cannot name another file of flags");
     if (entry->type == JSON_NULL) return true;
-    if (flag->kind == FLAG_LIST &&
-        flag->use == FLAG_APPLIED) // as in YAML, a later line replaces an earlier one
-        *(FlagList *)(parser->fields + flag->offset) =
-            (FlagList){ARENA_NEW(parser->arena, const char *, 1), 0};
+    parser->given[flag - parser->command->flags] = false; // as in YAML, a later line replaces an earlier one
 
     const char *text = text_of(parser->arena, entry);
     if (!*text) return error_set(&parser->error, "%s needs a value", mention.name);
@@ -185,6 +182,8 @@ static bool read_entry(Parser *parser, const Json *entry) {
         return set_flag(parser, &mention, text);
     if (entry->type != JSON_ARRAY || flag->kind != FLAG_LIST)
         return error_set(&parser->error, "%s takes plain text, not a list or a mapping", mention.name);
+    FlagList *list = (FlagList *)(parser->fields + flag->offset);
+    if (!list->items) list->items = ARENA_NEW(parser->arena, const char *, 1);
     JSON_FOR_EACH (item, entry) {
         if (item->type != JSON_STRING)
             return error_set(&parser->error, "%s must list plain text", mention.name);

@@ -50,7 +50,7 @@ static bool settle_keys(Arena *arena, FlagList *keys, Error *error) {
     const char *source = keys->count ? "--api-key" : "VLLM_API_KEY", *variable = getenv("VLLM_API_KEY");
     if (!keys->count && variable) *keys = list_of_one(arena, variable);
     if (!keys->count && keys->items)
-        return error_set(error, "api-key is an empty list; give a key, or leave it out for an open server");
+        log_warning("api-key is an empty list, so the server has no key and answers everybody");
     for (size_t i = 0; i < keys->count; i++)
         if (!clean_key(arena, source, &keys->items[i], error)) return false;
     return true;
@@ -82,6 +82,7 @@ static bool settle_engine(Arena *arena, ServeOptions *options, Error *error) {
     options->seeds_requests = engine->seed != NO_SEED;
     if (!options->seeds_requests) engine->seed = 0;
     engine->hf_overrides = overrides_text(arena, options);
+    if (options->watchdog_timeout > 0) engine->step_seconds = MIN(options->watchdog_timeout, 1e6);
     if (options->disable_radix_cache) engine->prefix_caching = false;
     const char *allowed = getenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN");
     engine->allow_long_sequences = allowed && (strcmp(allowed, "1") == 0 || strcasecmp(allowed, "true") == 0);

@@ -42,6 +42,7 @@ typedef struct {
     // As typed; `engine` has what comes of them.
     const Json *hf_overrides, *rope_scaling;
     bool disable_radix_cache;
+    double watchdog_timeout;
     int load_format, dtype, quantization, cache_dtype;
 } ServeOptions;
 
