@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from api_support import CPU, HELLO, REPLY, call, complete, error_of, make_scripted_model, refusal
-from checkpoints import CHAT_TEMPLATE
+from api_support import CPU, HELLO, REPLY, add_tokens, call, complete, error_of, make_scripted_model, refusal
+from checkpoints import CHAT_TEMPLATE, END_OF_TURN
 from ranks import wait_until
 from support import ROOT, serve
 from test_http import ENDLESS, Wire, head, post
@@ -102,6 +102,17 @@ def test_unfinished_heads_and_bodies_count(server):
         ] * 500:
             stack.enter_context(Wire(server, data))
         assert complete(server, "\n")["text"] == REPLY
+
+
+@pytest.mark.parametrize("n", [1, 64])
+def test_a_reply_that_outgrows_all_memory_fails_alone(tmp_path, n):
+    """Unasked, the model writes only a token of 8 kB."""
+    long = END_OF_TURN + 1
+    model = make_scripted_model(tmp_path, otherwise=long, vocab_size=long + 1, max_position_embeddings=4096)
+    with serve(add_tokens(model, ["long" * 2000]), *CPU, "--max-queued-bytes", "16M") as server:
+        error = refusal(server, COMPLETIONS, 429, prompt="b", n=n, max_tokens=4000)
+        assert "outgrown the memory" in error["message"]
+        assert complete(server, "b", max_tokens=2)["text"] == "long" * 4000
 
 
 def test_a_small_soak_in_heavy_requests():

@@ -94,7 +94,11 @@ static bool advance_choice(Lane *lane, const EngineEvent *event) {
     meter_start_unlimited(holding);
     choice_advance(lane->choice, event);
     meter_stop();
-    return holding->size <= holding->reserved || !quota_is_overdrawn(holding->quota);
+    if (holding->size <= holding->reserved) return true;
+    // A choice's text is copied several times on its way out.
+    const Choice *choice = lane->choice;
+    size_t text = choice->text.size + choice->message.content.size + choice->message.reasoning.size;
+    return text <= quota_largest(holding->quota) / 8 && !quota_is_overdrawn(holding->quota);
 }
 
 static void advance(Lane *lane, const EngineEvent *event) {
