@@ -282,8 +282,10 @@ def test_silent_clients_are_dropped_but_waiting_ones_are_not(model):
 def test_a_stream_far_ahead_of_its_reader_loses_nothing(model, route):
     """A chunk for each token would make 200 MB."""
     chat = "chat" in route
-    fields = {"prompt": "x", "messages": HELLO, "n": 2, "max_tokens": 1000, "logit_bias": {"97": 100}}
-    fields |= {"stream": True, "logprobs": chat or 1}
+    fields = {"n": 2, "max_tokens": 1000, "logit_bias": {"97": 100}}
+    fields |= {"stream": True} | (
+        {"messages": HELLO, "logprobs": True} if chat else {"prompt": "x", "logprobs": 1}
+    )
     with serve_long_chunks(model, 100_000) as server, Wire(server, post(fields, route=route)) as late:
         headers = late.response(has_body=False).headers
         assert complete(server, "\n")["text"] == REPLY  # once the other has left the batch
