@@ -13,7 +13,7 @@ struct Architecture {
     void (*list_layer)(Model *model, Layer *layer, const char *prefix, int index);
 };
 
-extern const Architecture LLAMA, MISTRAL, QWEN2, QWEN3, QWEN3_MOE, DEEPSEEK_V2, DEEPSEEK_V3;
+extern const Architecture LLAMA, MISTRAL, QWEN2, QWEN3, QWEN3_MOE, SMOLLM3, DEEPSEEK_V2, DEEPSEEK_V3;
 
 extern const Architecture QWEN3_NEXT, QWEN3_5, QWEN3_5_TEXT, QWEN3_5_MOE, QWEN3_5_MOE_TEXT;
 

@@ -7,7 +7,7 @@
 #include "models/architecture.h"
 
 static const Architecture *const ARCHITECTURES[] = {
-    &LLAMA,       &MISTRAL,    &QWEN2,   &QWEN3,        &QWEN3_MOE,   &DEEPSEEK_V2,
+    &LLAMA,       &MISTRAL,    &QWEN2,   &QWEN3,        &QWEN3_MOE,   &SMOLLM3,          &DEEPSEEK_V2,
     &DEEPSEEK_V3, &QWEN3_NEXT, &QWEN3_5, &QWEN3_5_TEXT, &QWEN3_5_MOE, &QWEN3_5_MOE_TEXT,
 };
 

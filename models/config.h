@@ -34,6 +34,7 @@ typedef struct {
     bool head_norms;         // RMSNorm over each query and key
     int windows[MAX_LAYERS]; // as Attention.window
     Rope rope;
+    bool lacks_rope[MAX_LAYERS];
     ExpertsConfig experts;
     MlaConfig mla;
     bool zero_centred_norms, gated_attention;

@@ -60,6 +60,18 @@ MODELS = {
         "sliding_window": 33,
         "layer_types": ["sliding_attention", "full_attention"],
     },
+    "smollm3": {
+        "architecture": "smollm3",
+        "num_hidden_layers": 3,
+        "no_rope_layers": [1, 0, 1],
+        "use_sliding_window": True,
+        "sliding_window": 50,
+        "tie_word_embeddings": True,
+        "pad_token_id": None,
+        "rope_theta": 5e6,
+        "max_position_embeddings": 256,
+        "rope_scaling": YARN,
+    },
 }
 REAL_WIDTHS = {
     "llama-3.1-8b": {
