@@ -34,6 +34,21 @@ def test_without_a_parser_the_tags_stay():
         assert chat(client) == {"content": THOUGHT, "finish": "stop"}
 
 
+@pytest.mark.parametrize(
+    ("name", "flags", "splits"),
+    [
+        ("SmolLM3-3B", (), True),
+        ("Qwen3-0.6B", (), True),
+        ("QwQ-32B", (), True),
+        ("Qwen3-Instruct-2507", (), False),
+        ("SmolLM3-3B", ("--reasoning-parser", "none"), False),
+    ],
+)
+def test_the_template_shows_whether_the_model_reasons(shared, name, flags, splits):
+    with speaker(THOUGHT, *flags, template=shared / f"chat-templates/{name}.jinja") as client:
+        assert chat(client) == (SPLIT if splits else {"content": THOUGHT, "finish": "stop"})
+
+
 def test_tags_that_are_special_tokens():
     with speaker(THOUGHT, *PARSER, special=["<think>", "</think>", "hi"]) as client:
         assert chat(client) == SPLIT | {"reasoning": "Say , in €."}

@@ -228,12 +228,17 @@ def test_tools_that_a_published_template_cannot_serve_are_refused(shared, name, 
     with speaker("Hello!", template=shared / f"chat-templates/{name}.jinja") as client:
         with pytest.raises(openai.BadRequestError, match=complaint):
             chat(client, tools=tools)
-        assert chat(client, tools=tools, tool_choice="none")["content"] == "Hello!"
+        whole = {"separate_reasoning": False}
+        assert chat(client, tools=tools, tool_choice="none", extra_body=whole)["content"] == "Hello!"
 
 
 @pytest.mark.parametrize(
     ("name", "marks"),
     [
+        (
+            "SmolLM3-3B",
+            ['</tool_call>\n<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call><|im_end|>'],
+        ),
         ("Qwen3-Coder", ['<parameter=arguments>\n{"city": "Zü\n</parameter>']),
         (
             "Mistral-Nemo-Instruct-2407",

@@ -86,6 +86,23 @@ static const Json *without_empty_members(Arena *arena, const Json *message) {
     return kept;
 }
 
+// For a template that asks for Hermes's calls, and then shows a message's content alone, as SmolLM3's does.
+static const Json *with_calls_in_content(Arena *arena, const Json *message) {
+    Buffer text = {0};
+    buffer_append(&text, json_string(json_get(message, "content")));
+    JSON_FOR_EACH (call, json_get(message, "tool_calls")) {
+        const Json *function = json_get(call, "function"),
+                   *arguments = json_member(function, STR("arguments"));
+        if (!arguments) continue; // and so refused
+        buffer_printf(&text, "%s<tool_call>\n{\"name\": ", text.size ? "\n" : "");
+        json_write_string(&text, json_string(json_get(function, "name")));
+        buffer_append(&text, STR(", \"arguments\": "));
+        json_write(&text, arguments);
+        buffer_append(&text, STR("}\n</tool_call>"));
+    }
+    return json_with(arena, message, "content", json_of_string(buffer_keep(&text, arena)));
+}
+
 static Json clean_message(const Fields *message, const ToolStyle *style, bool continues) {
     Arena *arena = message->arena;
     field_required(message, "role", JSON_STRING);
@@ -104,6 +121,8 @@ static Json clean_message(const Fields *message, const ToolStyle *style, bool co
     const Json *calls = field_of_type(message, "tool_calls", JSON_ARRAY);
     if (json_count(calls))
         cleaned = json_with(arena, cleaned, "tool_calls", clean_tool_calls(message, calls, style));
+    if (json_count(calls) && style->omits_calls && style->format == TOOLS_HERMES)
+        cleaned = with_calls_in_content(arena, cleaned);
 
     const Json *reasoning = field_of_type(message, "reasoning", JSON_STRING);
     if (!reasoning) reasoning = field_of_type(message, "reasoning_content", JSON_STRING);

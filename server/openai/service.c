@@ -29,6 +29,11 @@ static void load_text(void *context) {
         service->tool_style = tool_style_of(service->chat_template);
         service->role_style = role_style_of(service->chat_template);
     }
+    const ServeOptions *options = service->options;
+    bool is_told = options->reasoning_format || (options->reasoning_parser && *options->reasoning_parser);
+    service->reasoning_format = is_told || !service->chat_template
+                                    ? options->reasoning_format
+                                    : reasoning_format_of(service->chat_template);
 }
 
 static bool folder_has(Arena *arena, const char *folder, const char *name) {

@@ -17,13 +17,14 @@ typedef struct {
     // Fixed once loaded, and so safe from any thread.
     const ServeOptions *options;
     EngineLimits limits;
-    Tokenizer *tokenizer;         // or NULL
-    ChatTemplate *chat_template;  // or NULL
-    const Json *tokenizer_info;   // or NULL
-    ToolStyle tool_style;         // of that template
-    RoleStyle role_style;         // likewise
-    ConstraintCache *constraints; // NULL without a tokenizer
-    GenerationConfig defaults;    // its end tokens include the tokenizer's
+    Tokenizer *tokenizer;             // or NULL
+    ChatTemplate *chat_template;      // or NULL
+    const Json *tokenizer_info;       // or NULL
+    ToolStyle tool_style;             // of that template
+    RoleStyle role_style;             // likewise
+    ReasoningFormat reasoning_format; // from the flags, or else from that template
+    ConstraintCache *constraints;     // NULL without a tokenizer
+    GenerationConfig defaults;        // its end tokens include the tokenizer's
     int max_tokens_cap;
     time_t started;
     Arena arena;

@@ -80,7 +80,7 @@ void tools_read(const Service *service, const Fields *body, const ChatPrompt *ch
     Fields reasoning = field_object(body, "reasoning");
     request->include_reasoning =
         field_bool(body, "include_reasoning", !field_bool(&reasoning, "exclude", false));
-    if (field_bool(body, "separate_reasoning", true) && service->options->reasoning_format)
+    if (field_bool(body, "separate_reasoning", true) && service->reasoning_format)
         parsing->thinking = thinking_after(chat->text, chat->continues ? chat->last_reply : STR(""));
 
     parsing->one_call = !field_bool(body, "parallel_tool_calls", true);

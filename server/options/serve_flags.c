@@ -125,9 +125,9 @@ static const Flag flags[] = {
      .help = "The most alternatives that a request may ask to see for each token."},
     {"--reasoning-parser", FLAG_TEXT, FIELD(reasoning_parser),
      .help = "Split the text between <think> and </think> from the content: deepseek_r1, deepseek_v3 or "
-             "qwen3, or SGLang's name for one."},
+             "qwen3, or SGLang's name for one; none leaves it in. By default, what the chat template shows."},
     {"--enable-reasoning", FLAG_SWITCH, FIELD(enable_reasoning),
-     .help = "Split that text from the content even if no --reasoning-parser is named."},
+     .help = "Split that text from the content even if the chat template shows no reasoning."},
     {"--tool-call-parser", FLAG_TEXT, FIELD(tool_parser),
      .help = "The format of the model's tool calls: hermes, llama3_json, qwen3_coder, qwen3_xml, deepseek_v3 "
              "or deepseek_v31, or SGLang's name for one. By default, what the chat template shows."},

@@ -14,6 +14,7 @@ static const Name reasoning_names[] = {
     {"deepseek_v3", REASONING_TAGGED},
     {"deepseek-v3", REASONING_TAGGED},
     {"qwen3", REASONING_TAGGED},
+    {"none", REASONING_NONE},
     {NULL, REASONING_NONE},
 };
 

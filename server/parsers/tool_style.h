@@ -1,8 +1,8 @@
-// How a chat template writes tool calls, learnt by rendering one.
+// How a chat template writes tool calls and reasoning, learnt by rendering it.
 #pragma once
 
-#include "text/chat_template.h"
 #include "server/parsers/names.h"
+#include "text/chat_template.h"
 
 enum { SHORT_ID_SIZE = 9 };
 
@@ -11,6 +11,8 @@ typedef struct {
     bool wants_arguments_text;   // it fails on arguments that are an object
     bool wants_arguments_object; // it fails on arguments that are text
     bool wants_short_ids;        // it fails on a call's id that is not SHORT_ID_SIZE long
+    bool omits_calls;            // it leaves out a message's calls, which belong in the content
 } ToolStyle;
 
 ToolStyle tool_style_of(const ChatTemplate *template);
+ReasoningFormat reasoning_format_of(const ChatTemplate *template);
