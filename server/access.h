@@ -1,7 +1,7 @@
 // Who may call: keys, web origins and host names. Each check needs only the request's head.
 #pragma once
 
-#include "server/openai/refusal.h"
+#include "server/generate/refusal.h"
 #include "server/options/serve_options.h"
 
 // Any web page can send requests to localhost, so one that is not listed is refused outright. One that is

@@ -6,9 +6,9 @@
 #include "base/log.h"
 #include "base/numbers.h"
 #include "server/access.h"
-#include "server/openai/generation.h"
+#include "server/generate/generation.h"
+#include "server/generate/reading.h"
 #include "server/openai/lookups.h"
-#include "server/openai/reading.h"
 
 // A larger body is read in a job, so that it never holds up the streams.
 enum { LARGEST_BODY_ON_LOOP = 4096, LARGEST_SMALL_BODY = 256 << 10 };

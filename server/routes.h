@@ -1,6 +1,6 @@
 // Who may call what, and which code answers.
 #pragma once
 
-#include "server/openai/service.h"
+#include "server/generate/service.h"
 
 HttpHandler routes_handler(Service *service);

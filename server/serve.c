@@ -9,7 +9,7 @@
 #include "engine/deployment.h"
 #include "engine/worker/runner.h"
 #include "models/hub/hub.h"
-#include "server/openai/generation.h"
+#include "server/generate/generation.h"
 #include "server/routes.h"
 
 typedef struct {

@@ -1,9 +1,9 @@
 #include "server/openai/lookups.h"
 
 #include "base/numbers.h"
-#include "server/openai/chat.h"
-#include "server/openai/prompts.h"
-#include "server/openai/response.h"
+#include "server/generate/chat.h"
+#include "server/generate/prompts.h"
+#include "server/generate/response.h"
 
 void lookup_health(const Service *service, Buffer *reply, Refusal *refusal) {
     (void)reply;

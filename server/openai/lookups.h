@@ -1,8 +1,8 @@
 // The routes that answer without running the model. Each appends its JSON to `reply`, or refuses.
 #pragma once
 
-#include "server/openai/fields.h"
-#include "server/openai/service.h"
+#include "server/generate/fields.h"
+#include "server/generate/service.h"
 
 void lookup_health(const Service *service, Buffer *reply, Refusal *refusal);
 void lookup_tokenizer(const Service *service, Buffer *reply, Refusal *refusal);

@@ -1,7 +1,7 @@
 // A chat choice's parsed message, as JSON.
 #pragma once
 
-#include "server/openai/choice.h"
+#include "server/generate/choice.h"
 
 // The `message` of a whole reply.
 void message_write(Choice *choice, Buffer *out);

@@ -1,6 +1,6 @@
 // The input is a body, read as each route reads it. JSON survives being written again, a refusal is a 4xx
 // in JSON, and a request keeps what the engine takes for granted.
-#include "server/openai/reading.h"
+#include "server/generate/reading.h"
 
 #include <limits.h>
 

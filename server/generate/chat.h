@@ -1,0 +1,17 @@
+// From a request's messages to the text of its prompt.
+#pragma once
+
+#include "server/generate/fields.h"
+#include "server/generate/service.h"
+
+// The texts live in the body's arena.
+typedef struct {
+    Str text;
+    Str mask;         // of the text, for tokenizer_encode_masked
+    Str last_reply;   // the final message's content, if that is the assistant's
+    bool continues;   // the reply goes on from the final message
+    bool drops_tools; // there are tools, but the text is the same without them
+} ChatPrompt;
+
+// False if refused.
+bool chat_render(const Service *service, const Fields *body, ChatPrompt *prompt);

@@ -1,0 +1,39 @@
+// One choice of a reply: turns the engine's events into text, and decides where that text ends.
+#pragma once
+
+#include "server/generate/logprobs.h"
+
+typedef struct {
+    const Request *request;
+    const Prompt *prompt;
+    int index;
+
+    // What is not yet sent. Whoever sends it takes it away.
+    Buffer text;
+    size_t held;     // bytes at the text's end that may begin a stop string, and so must wait
+    Message message; // a chat's text moves on to here
+    size_t announced_calls;
+    Logprobs logprobs;
+    Tokens tokens;  // only with return_token_ids
+    bool announced; // the first part was sent
+
+    int token_count, cached_count;
+    Finish finish;
+    Json stop_reason; // null, or the request's own stop string or token
+
+    Detokenizer detokenizer;
+    Buffer fresh;   // the text of one event
+    Parser *parser; // or NULL
+    int *stop_matches;
+    size_t characters;                   // in all its text so far; kept only for log-probabilities
+    size_t echo_scored, echo_characters; // how far the prompt's scores have come: in bytes and in characters
+} Choice;
+
+void choice_init(Choice *choice, const Service *service, const Request *request, int index);
+// Takes any event but a failure or a cancellation, until the choice has a finish.
+void choice_advance(Choice *choice, const EngineEvent *event);
+// The text without what is held.
+Str choice_ready_text(const Choice *choice);
+// Whether it has ended with calls that the client may run: none was cut short.
+bool choice_has_called(const Choice *choice);
+void choice_free(Choice *choice);

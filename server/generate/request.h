@@ -1,0 +1,61 @@
+// A checked request to generate, of either route.
+#pragma once
+
+#include "server/generate/fields.h"
+#include "server/generate/service.h"
+#include "server/generate/stop_strings.h"
+#include "server/parsers/parser.h"
+
+typedef struct {
+    Tokens tokens;
+    Str echo; // the text that begins each of its choices
+    int max_tokens;
+} Prompt;
+
+typedef struct {
+    bool chat;
+    uint64_t id;       // random
+    double arrived_at; // in clock_seconds
+    Prompt *prompts;
+    int prompt_count;
+    int n; // choices for each prompt
+
+    Sampling sampling;
+    bool seeded;
+    int max_tokens; // as asked for, or -1
+    StopStrings stop_strings;
+    const int32_t *stop_tokens; // the request's own, and then the model's
+    int stop_token_count, own_stop_token_count;
+
+    int min_tokens;
+    const TokenBias *biases;
+    const int32_t *allowed_tokens;
+    int bias_count, allowed_token_count;
+    Str cache_salt;
+
+    ParserSettings parsing; // all zero if the reply is only content
+    bool must_call, include_reasoning;
+    const char *shape_source; // the fields that ask for a shape, or NULL if the reply is free
+    Shape shape;
+    Constraint *constraint; // once the shape is compiled
+
+    bool stream, include_usage, continuous_usage;
+    bool echo; // of a completion's prompt
+    bool include_stop, skip_special_tokens;
+    int top_logprobs; // or -1 for no log-probabilities
+    bool tokens_as_ids, return_token_ids;
+
+    Arena arena;
+    Holding holding; // all its memory, and then also that of its generation
+} Request;
+
+// The ids of prompts and lists, summed over the choices.
+size_t request_copied_ids(const Request *request);
+// All but a bare echo do.
+static inline bool request_needs_model(const Request *request, const Prompt *prompt) {
+    return prompt->max_tokens > 0 || (request->echo && request->top_logprobs >= 0);
+}
+// A copy that lives as long as the request.
+const Json *request_keep(Request *request, const Json *value);
+// Accepts NULL.
+void request_free(Request *request);

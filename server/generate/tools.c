@@ -1,0 +1,96 @@
+#include "server/generate/tools.h"
+
+#include "base/json_values.h"
+
+enum { MAX_NAME_SIZE = 256 };
+
+static bool is_name(Str name) {
+    for (size_t i = 0; i < name.size; i++)
+        if ((unsigned char)name.data[i] < ' ') return false;
+    return name.size > 0 && name.size <= MAX_NAME_SIZE;
+}
+
+// The `function` of a tool or of a tool choice.
+static Fields read_function(const Fields *tool) {
+    Str type = field_string(tool, "type");
+    if (type.size && !str_is(type, "function"))
+        field_refuse(tool, "type", "is '%.40s', but only 'function' is supported", type.data);
+    field_required(tool, "function", JSON_OBJECT);
+    Fields function = field_object(tool, "function");
+    if (!is_name(field_string(&function, "name")))
+        field_refuse(&function, "name", "must be 1 to %d bytes on one line", MAX_NAME_SIZE);
+    field_of_type(&function, "parameters", JSON_OBJECT);
+    if (json_get(function.object, "input_schema") && !json_get(function.object, "parameters"))
+        field_refuse(&function, "input_schema", "is not a field; use parameters");
+    return function;
+}
+
+static Json read_functions(const Fields *body) {
+    const Json *tools = json_get(body->object, "tools");
+    Json *functions = ARENA_NEW(body->arena, Json, json_count(tools));
+    size_t count = 0;
+    while (count < json_count(tools) && !body->refusal->status) {
+        Fields tool = field_item(body, "tools", &tools->items[count]);
+        Fields function = read_function(&tool);
+        bool strict = field_bool(&function, "strict", field_bool(&tool, "strict", false));
+        if (function.object)
+            functions[count++] = *json_with(body->arena, function.object, "strict", json_of_bool(strict));
+    }
+    return json_of_items(JSON_ARRAY, functions, count);
+}
+
+// Narrows the functions to those that may be called.
+static void read_choice(const Fields *body, Json *functions, Request *request) {
+    const Json *choice = json_get(body->object, "tool_choice");
+    if (!choice || str_is(json_string(choice), "auto")) return;
+    if (str_is(json_string(choice), "none")) {
+        functions->count = 0;
+        return;
+    }
+    request->must_call = true;
+    if (choice->type == JSON_OBJECT) {
+        Fields fields = field_object(body, "tool_choice"), function = read_function(&fields);
+        Str name = field_string(&function, "name");
+        *functions = json_of_items(JSON_ARRAY, function_named(functions, name), 1);
+        if (!functions->items)
+            field_refuse(&function, "name", "is '%.80s', which is not in tools", name.data);
+        request->parsing.one_call = true;
+    } else if (!str_is(json_string(choice), "required")) {
+        field_refuse(body, "tool_choice",
+                     "must be \"none\", \"auto\", \"required\" or an object that names a function");
+    } else if (!functions->count) {
+        field_refuse(body, "tool_choice", "is \"required\", but there are no tools");
+    }
+}
+
+static ToolFormat choose_format(const Service *service, const Fields *body, bool must_call) {
+    ToolFormat format = service->options->tool_format;
+    if (!format) format = service->tool_style.format;
+    if (format) return format;
+    if (must_call) return TOOLS_LLAMA3; // plain JSON, which any model can be held to
+    field_refuse(body, "tools",
+                 "cannot be used: no parser reads the calls of this model's chat template. Start the server "
+                 "with a --tool-call-parser that fits, or set tool_choice to \"required\", a function or "
+                 "\"none\"");
+    return TOOLS_NONE;
+}
+
+void tools_read(const Service *service, const Fields *body, const ChatPrompt *chat, Request *request) {
+    ParserSettings *parsing = &request->parsing;
+    Fields reasoning = field_object(body, "reasoning");
+    request->include_reasoning =
+        field_bool(body, "include_reasoning", !field_bool(&reasoning, "exclude", false));
+    if (field_bool(body, "separate_reasoning", true) && service->reasoning_format)
+        parsing->thinking = thinking_after(chat->text, chat->continues ? chat->last_reply : STR(""));
+
+    parsing->one_call = !field_bool(body, "parallel_tool_calls", true);
+    Json functions = read_functions(body);
+    read_choice(body, &functions, request);
+    if (!functions.count || body->refusal->status) return;
+    if (chat->drops_tools)
+        field_refuse(body, "tools",
+                     "would be dropped: this model's chat template does not show them to the model. Start "
+                     "the server with a --chat-template that does, or leave them out");
+    parsing->format = choose_format(service, body, request->must_call);
+    parsing->functions = request_keep(request, &functions);
+}

@@ -1,0 +1,8 @@
+// A chat's tools, and what its reply is parsed for.
+#pragma once
+
+#include "server/generate/chat.h"
+#include "server/generate/request.h"
+
+// Fills in the request's `parsing`, `must_call` and `include_reasoning`, once the chat is rendered.
+void tools_read(const Service *service, const Fields *body, const ChatPrompt *chat, Request *request);
