@@ -123,8 +123,7 @@ static size_t write_escapes(Buffer *out, Str text) {
     return count;
 }
 
-void json_write_string(Buffer *out, Str text) {
-    buffer_append_char(out, '"');
+void json_write_escaped(Buffer *out, Str text) {
     while (text.size) {
         size_t plain = 0;
         while (plain < text.size && !needs_escape(text.data[plain])) plain++;
@@ -132,6 +131,11 @@ void json_write_string(Buffer *out, Str text) {
         text = str_after(text, plain);
         if (text.size) text = str_after(text, write_escapes(out, text));
     }
+}
+
+void json_write_string(Buffer *out, Str text) {
+    buffer_append_char(out, '"');
+    json_write_escaped(out, text);
     buffer_append_char(out, '"');
 }
 

@@ -96,7 +96,9 @@ Json json_copy(Arena *arena, const Json *value);
 
 // In quotes, escaped as json.dumps(ensure_ascii=False) does; bad UTF-8 becomes U+FFFD.
 void json_write_string(Buffer *out, Str text);
-// The most that it writes for valid UTF-8.
+// The same without the quotes.
+void json_write_escaped(Buffer *out, Str text);
+// The most that json_write_string writes for valid UTF-8.
 size_t json_string_size_bound(Str text);
 // The shortest digits that read back equal, spelled as Python's repr spells them. JSON has no NaN or
 // infinity: they become null.

@@ -7,7 +7,7 @@
 #include "base/numbers.h"
 #include "server/access.h"
 #include "server/generate/generation.h"
-#include "server/generate/reading.h"
+#include "server/openai/completions.h"
 #include "server/openai/lookups.h"
 
 // A larger body is read in a job, so that it never holds up the streams.
@@ -40,10 +40,19 @@ typedef struct Route {
     const char *missing_api;  // the route is known, but only refused
     // GET, on the loop's thread.
     void (*get)(const Service *service, Buffer *reply, Refusal *refusal);
-    // POST, on any thread: either kind.
+    // POST, on any thread. A route with neither of these generates.
     void (*post)(const Service *service, const Fields *body, Buffer *reply);
-    Request *(*generate)(const Service *service, const Fields *body);
+    const Protocol *protocol; // NULL for one that does not generate, and has OpenAI's errors
 } Route;
+
+static bool generates(const Route *route) {
+    return !route->get && !route->post;
+}
+
+// The route may be NULL.
+static void send_refusal(const Route *route, const Refusal *refusal, HttpConnection *connection) {
+    response_refuse(route && route->protocol ? route->protocol : &chat_protocol, refusal, connection);
+}
 
 static void get_metrics(const Service *service, Buffer *reply, Refusal *refusal) {
     (void)refusal;
@@ -52,8 +61,8 @@ static void get_metrics(const Service *service, Buffer *reply, Refusal *refusal)
 }
 
 static const Route routes[] = {
-    {"/v1/chat/completions", .generate = request_read_chat, .renders = true},
-    {"/v1/completions", .generate = request_read_completion},
+    {"/v1/chat/completions", .protocol = &chat_protocol, .renders = true},
+    {"/v1/completions", .protocol = &completion_protocol},
     {"/v1/models", .get = lookup_models},
     {"/tokenize", .post = lookup_tokens, .renders = true},
     {"/detokenize", .post = lookup_text},
@@ -102,7 +111,7 @@ static void read_call(void *context) {
     body.object = parse_body(&scratch, buffer_str(&call->body), &call->refusal);
     buffer_free(&call->body);
     if (body.object && check_model(call->service, &body)) {
-        if (call->route->generate) call->request = call->route->generate(call->service, &body);
+        if (generates(call->route)) call->request = call->route->protocol->read(call->service, &body);
         if (call->route->post) call->route->post(call->service, &body, &call->reply);
     }
     arena_free(&scratch);
@@ -115,7 +124,7 @@ static void read_call(void *context) {
 
 static void send_outcome(HttpConnection *connection, const Route *route, const Refusal *refusal, Str reply) {
     if (refusal->status) {
-        refusal_send(refusal, connection);
+        send_refusal(route, refusal, connection);
     } else if (route && route->content_type) {
         http_reply_as(connection, 200, route->content_type, reply);
     } else {
@@ -146,6 +155,7 @@ static void finish_call(void *context) {
     if (!connection) {
         request_free(call->request);
     } else if (call->request) {
+        call->request->protocol = call->route->protocol;
         call->request->arrived_at = call->arrived_at;
         call->request->holding = call->holding;
         call->holding = (Holding){0};
@@ -173,7 +183,7 @@ static void start_call(Service *service, const Route *route, HttpConnection *con
     holding_reserve(&call->holding, sizeof *call + call->body.capacity);
     holding_resize(&call->holding, sizeof *call + call->body.capacity);
     if (!refusal_check_memory(&call->refusal, &call->holding, 413) ||
-        !generation_has_room(service, jobs_count(&service->jobs), route->generate != NULL, &call->refusal)) {
+        !generation_has_room(service, jobs_count(&service->jobs), generates(route), &call->refusal)) {
         finish_call(call);
     } else if (size > LARGEST_BODY_ON_LOOP || route->renders) {
         jobs_add(&service->jobs, size > LARGEST_SMALL_BODY ? JOB_LARGE_BODY : JOB_SMALL_BODY, &call->job);
@@ -247,7 +257,7 @@ static void on_request(void *context, HttpConnection *connection, HttpRequest *r
     }
     Refusal refusal = {.status = request->refusal_status, .error = request->refusal};
     if (!request->head_accepted) access_check_origin(service->options, connection, request, &refusal);
-    refusal_send(&refusal, connection);
+    send_refusal(NULL, &refusal, connection);
 }
 
 HttpHandler routes_handler(Service *service) {

@@ -32,6 +32,19 @@ static Str take_fresh_text(Choice *choice) {
     return str_after(buffer_str(&choice->text), old_size);
 }
 
+static void add_to_message(Choice *choice) {
+    Str ready = str_slice(buffer_str(&choice->text), 0, choice->text.size - choice->held);
+    if (choice->parser) {
+        parser_push(choice->parser, ready);
+        bool cut_off = choice->finish == FINISH_LENGTH || choice->stop_reason.type != JSON_NULL;
+        if (choice->finish) parser_finish(choice->parser, cut_off);
+        if (parser_is_full(choice->parser)) choice->finish = FINISH_STOP;
+    } else {
+        message_append(&choice->message, PART_TEXT, ready);
+    }
+    buffer_consume(&choice->text, ready.size);
+}
+
 void choice_init(Choice *choice, const Service *service, const Request *request, int index) {
     const Prompt *prompt = &request->prompts[index / request->n];
     *choice = (Choice){
@@ -47,7 +60,9 @@ void choice_init(Choice *choice, const Service *service, const Request *request,
         choice->parser = parser_new(&request->parsing, &choice->message);
     buffer_append(&choice->fresh, prompt->echo);
     take_fresh_text(choice);
+    add_to_message(choice);
     buffer_free(&choice->fresh);
+    buffer_free(&choice->text);
     if (request->echo && request->top_logprobs >= 0)
         score_prompt_token(choice, prompt->tokens.items[0], NULL);
 }
@@ -102,23 +117,6 @@ static void watch_for_stop_strings(Choice *choice, Str added) {
     choice->stop_reason = json_of_string(search.found->text);
 }
 
-static void add_to_message(Choice *choice) {
-    Str ready = choice_ready_text(choice);
-    if (choice->parser) {
-        parser_push(choice->parser, ready);
-        bool cut_off = choice->finish == FINISH_LENGTH || choice->stop_reason.type != JSON_NULL;
-        if (choice->finish) parser_finish(choice->parser, cut_off);
-        if (parser_is_full(choice->parser)) choice->finish = FINISH_STOP;
-    } else {
-        buffer_append(&choice->message.content, ready);
-    }
-    buffer_consume(&choice->text, ready.size);
-}
-
-Str choice_ready_text(const Choice *choice) {
-    return str_slice(buffer_str(&choice->text), 0, choice->text.size - choice->held);
-}
-
 void choice_advance(Choice *choice, const EngineEvent *event) {
     choice->cached_count = event->cached_count;
     choice->finish = event->finish;
@@ -133,11 +131,11 @@ void choice_advance(Choice *choice, const EngineEvent *event) {
     if (choice->request->top_logprobs >= 0) choice->characters += utf8_length(buffer_str(&choice->fresh));
     watch_for_stop_strings(choice, take_fresh_text(choice));
     if (choice->finish) choice->held = 0;
-    if (choice->request->chat) add_to_message(choice);
+    add_to_message(choice);
 }
 
 bool choice_has_called(const Choice *choice) {
-    return choice->finish == FINISH_STOP && choice->message.calls.count && !choice->message.ends_in_call;
+    return choice->finish == FINISH_STOP && choice->message.call_count && !choice->message.ends_in_call;
 }
 
 void choice_free(Choice *choice) {

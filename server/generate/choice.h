@@ -1,4 +1,4 @@
-// One choice of a reply: turns the engine's events into text, and decides where that text ends.
+// One choice of a reply: turns the engine's events into a message, and decides where that ends.
 #pragma once
 
 #include "server/generate/logprobs.h"
@@ -8,14 +8,13 @@ typedef struct {
     const Prompt *prompt;
     int index;
 
-    // What is not yet sent. Whoever sends it takes it away.
-    Buffer text;
-    size_t held;     // bytes at the text's end that may begin a stop string, and so must wait
-    Message message; // a chat's text moves on to here
-    size_t announced_calls;
+    // What is not yet sent. Whoever sends it may take it away.
+    Message message;
     Logprobs logprobs;
-    Tokens tokens;  // only with return_token_ids
-    bool announced; // the first part was sent
+    Tokens tokens; // only with return_token_ids
+    // How far the protocol has come with it.
+    bool announced;
+    size_t announced_parts, announced_calls;
 
     int token_count, cached_count;
     Finish finish;
@@ -23,6 +22,8 @@ typedef struct {
 
     Detokenizer detokenizer;
     Buffer fresh;   // the text of one event
+    Buffer text;    // on its way to the message
+    size_t held;    // bytes at its end that may begin a stop string, and so must wait
     Parser *parser; // or NULL
     int *stop_matches;
     size_t characters;                   // in all its text so far; kept only for log-probabilities
@@ -32,8 +33,6 @@ typedef struct {
 void choice_init(Choice *choice, const Service *service, const Request *request, int index);
 // Takes any event but a failure or a cancellation, until the choice has a finish.
 void choice_advance(Choice *choice, const EngineEvent *event);
-// The text without what is held.
-Str choice_ready_text(const Choice *choice);
 // Whether it has ended with calls that the client may run: none was cut short.
 bool choice_has_called(const Choice *choice);
 void choice_free(Choice *choice);

@@ -97,7 +97,7 @@ static bool advance_choice(Lane *lane, const EngineEvent *event) {
     if (holding->size <= holding->reserved) return true;
     // A choice's text is copied several times on its way out.
     const Choice *choice = lane->choice;
-    size_t text = choice->text.size + choice->message.content.size + choice->message.reasoning.size;
+    size_t text = choice->text.size + choice->message.size;
     return text <= quota_largest(holding->quota) / 8 && !quota_is_overdrawn(holding->quota);
 }
 
@@ -236,7 +236,7 @@ static void submit_or_refuse(void *context) {
         submit(generation, connection);
         return;
     }
-    if (connection) refusal_send(&generation->refusal, connection);
+    if (connection) response_refuse(generation->request->protocol, &generation->refusal, connection);
     for (int i = 0; i < generation->choice_count; i++) {
         if (generation->lanes[i].sequence) sequence_discard(generation->lanes[i].sequence);
     }

@@ -110,11 +110,12 @@ static void write_item(const Logprobs *logprobs, const Record *record, Buffer *o
     }
 }
 
-void logprobs_begin_writing(Logprobs *logprobs) {
+void logprobs_begin_writing(Logprobs *logprobs, LogprobsForm form) {
     size_t size = logprobs_record_size(logprobs->request);
     logprobs->count = size ? logprobs->records.size / size : 0;
     logprobs->next = 0;
-    logprobs->list = logprobs->request->chat ? LIST_CONTENT : LIST_TOKENS;
+    logprobs->list = form == LOGPROBS_OF_CHAT ? LIST_CONTENT : LIST_TOKENS;
+    logprobs->last_list = form == LOGPROBS_OF_CHAT ? LIST_CONTENT : LIST_OFFSETS;
 }
 
 bool logprobs_write(Logprobs *logprobs, Buffer *out, size_t end) {
@@ -125,8 +126,7 @@ bool logprobs_write(Logprobs *logprobs, Buffer *out, size_t end) {
         buffer_append(out, STR("null"));
         return true;
     }
-    int last = logprobs->request->chat ? LIST_CONTENT : LIST_OFFSETS;
-    for (; logprobs->list <= last; logprobs->list++, logprobs->next = 0) {
+    for (; logprobs->list <= logprobs->last_list; logprobs->list++, logprobs->next = 0) {
         if (!logprobs->next) buffer_append(out, str_from(openings[logprobs->list]));
         for (; logprobs->next < logprobs->count; logprobs->next++) {
             if (logprobs->next && out->size >= end) return false;

@@ -4,6 +4,8 @@
 
 #include "server/generate/request.h"
 
+typedef enum { LOGPROBS_OF_CHAT, LOGPROBS_OF_COMPLETION } LogprobsForm;
+
 // Set the first two fields; zero the rest.
 typedef struct {
     const Request *request;
@@ -11,7 +13,7 @@ typedef struct {
     Buffer records; // one for each token that is not yet written
     // The records that are being written, and how far that has come. A completion has four lists of them.
     size_t count, next;
-    int list;
+    int list, last_list;
 } Logprobs;
 
 // The memory that a token of this request takes here.
@@ -19,7 +21,7 @@ size_t logprobs_record_size(const Request *request);
 // `score` is NULL for a prompt's first token. `offset` is where the token's text starts, in characters.
 void logprobs_add(Logprobs *logprobs, int32_t token, const Score *score, size_t offset);
 // Starts to write what was added since the last time. More may be added meanwhile, for the next.
-void logprobs_begin_writing(Logprobs *logprobs);
+void logprobs_begin_writing(Logprobs *logprobs, LogprobsForm form);
 // Goes on until `out` has the size `end`, and returns whether it is done. It writes null if the request wants
 // none. The loop's thread only.
 bool logprobs_write(Logprobs *logprobs, Buffer *out, size_t end);

@@ -91,8 +91,8 @@ static void keep_end(const Reader *reader, Tokens *tokens, size_t kept) {
 }
 
 // The reply's length where the request gives none; 0 for the rest of the context.
-static int usual_max_tokens(const Service *service, const Request *request) {
-    return request->chat ? service->defaults.max_new_tokens : COMPLETION_DEFAULT_MAX_TOKENS;
+static int usual_max_tokens(const Reader *reader) {
+    return reader->chat ? reader->service->defaults.max_new_tokens : COMPLETION_DEFAULT_MAX_TOKENS;
 }
 
 // Decides how many tokens may follow the prompt.
@@ -109,7 +109,7 @@ static bool fit_context(const Reader *reader, Prompt *prompt) {
                       "you requested %zu tokens (%zu in the %s, %d in the completion). Reduce either.",
                       context, count + (size_t)needed, count, reader->name, needed);
 
-    int usual = usual_max_tokens(service, reader->request);
+    int usual = usual_max_tokens(reader);
     int room = MIN(context - (int)count, service->max_tokens_cap);
     prompt->max_tokens = asked >= 0 ? needed : MIN(room, usual ? usual : INT_MAX);
     return true;
@@ -180,13 +180,16 @@ static bool read_prompts(const Reader *reader, const Json *value) {
 }
 
 // -1 keeps what leaves room for the reply.
-static int read_truncation(const Service *service, const Fields *body, const Request *request) {
+static int read_truncation(const Reader *reader) {
+    const Service *service = reader->service;
+    const Fields *body = reader->body;
+    const Request *request = reader->request;
     const char *name = "truncate_prompt_tokens";
     int context = service->limits.max_model_len, most = field_int(body, name, -1, context, 0);
     if (!most && json_get(body->object, name)) field_refuse(body, name, "must be -1 or at least 1");
     if (most && request->echo) field_refuse(body, name, "cannot be given together with echo");
     if (most >= 0) return most;
-    int usual = usual_max_tokens(service, request), room = request->max_tokens;
+    int usual = usual_max_tokens(reader), room = request->max_tokens;
     if (room < 0) room = MIN(usual ? usual : USUAL_ROOM_FOR_REPLY, context / 4);
     return MAX(1, context - MAX(1, MIN(room, service->max_tokens_cap)));
 }
@@ -194,7 +197,7 @@ static int read_truncation(const Service *service, const Fields *body, const Req
 void prompts_read(const Service *service, const Fields *body, const ChatPrompt *chat, Request *request) {
     Reader reader = {service, body, request, .name = chat ? "messages" : "prompt", .chat = chat};
     reader.add_special = field_bool(body, "add_special_tokens", !chat); // a chat template writes its own BOS
-    reader.most_tokens = read_truncation(service, body, request);
+    reader.most_tokens = read_truncation(&reader);
     if (chat && field_bool(body, "echo", false)) reader.chat_echo = chat->last_reply;
     if (body->refusal->status) return;
     Json text = json_of_string(chat ? chat->text : STR(""));

@@ -83,7 +83,7 @@ static int read_top_logprobs(const Fields *body, bool chat, int most) {
     return -1;
 }
 
-static void read_reply_form(const Service *service, const Fields *body, Request *request) {
+static void read_reply_form(const Service *service, const Fields *body, bool chat, Request *request) {
     request->stream = field_bool(body, "stream", false);
     Fields stream_options = field_object(body, "stream_options");
     bool forced = service->options->force_usage;
@@ -91,11 +91,11 @@ static void read_reply_form(const Service *service, const Fields *body, Request 
     request->continuous_usage =
         (field_bool(&stream_options, "continuous_usage_stats", false) && request->include_usage) || forced;
 
-    request->echo = field_bool(body, "echo", false) && !request->chat;
+    request->echo = field_bool(body, "echo", false) && !chat;
     request->include_stop = field_bool(body, "include_stop_str_in_output", false);
     request->skip_special_tokens =
         field_bool(body, "skip_special_tokens", service->defaults.skip_special_tokens);
-    int top_logprobs = read_top_logprobs(body, request->chat, service->options->max_logprobs);
+    int top_logprobs = read_top_logprobs(body, chat, service->options->max_logprobs);
     request->top_logprobs = MIN(top_logprobs, service->limits.vocabulary);
     request->tokens_as_ids = field_bool(body, "return_tokens_as_token_ids", service->options->tokens_as_ids);
     request->return_token_ids = field_bool(body, "return_token_ids", false);
@@ -117,10 +117,9 @@ static void read_chat(const Service *service, const Fields *body, Request *reque
 
 static Request *read_request(const Service *service, const Fields *body, bool chat) {
     Request *request = NEW(Request, 1);
-    request->chat = chat;
     foreign_fields_check(body, chat);
     read_drawing(service, body, request);
-    read_reply_form(service, body, request);
+    read_reply_form(service, body, chat, request);
     read_stop_strings(service, body, request);
     read_stop_tokens(service, body, request);
     int least = request->echo ? 0 : 1;

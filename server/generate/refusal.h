@@ -1,4 +1,4 @@
-// Why a request gets an error, and that error in OpenAI's shape.
+// Why a request gets an error. Each protocol has its own shape for it.
 #pragma once
 
 #include "server/http/server.h"
@@ -16,5 +16,3 @@ bool refuse(Refusal *refusal, int status, const char *field, const char *format,
 // If the holding was refused memory, that replaces any other refusal, which may only be its consequence.
 // `never` is the status for a request that cannot ever fit.
 bool refusal_check_memory(Refusal *refusal, const Holding *holding, int never);
-void refusal_write(const Refusal *refusal, Buffer *out);
-void refusal_send(const Refusal *refusal, HttpConnection *connection);

@@ -1,4 +1,4 @@
-// A checked request to generate, of either route.
+// A checked request to generate, in whichever protocol it came.
 #pragma once
 
 #include "server/generate/fields.h"
@@ -12,8 +12,10 @@ typedef struct {
     int max_tokens;
 } Prompt;
 
+typedef struct Protocol Protocol;
+
 typedef struct {
-    bool chat;
+    const Protocol *protocol;
     uint64_t id;       // random
     double arrived_at; // in clock_seconds
     Prompt *prompts;

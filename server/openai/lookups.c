@@ -3,7 +3,7 @@
 #include "base/numbers.h"
 #include "server/generate/chat.h"
 #include "server/generate/prompts.h"
-#include "server/generate/response.h"
+#include "server/openai/completions.h"
 
 void lookup_health(const Service *service, Buffer *reply, Refusal *refusal) {
     (void)reply;
@@ -60,7 +60,7 @@ void lookup_tokens(const Service *service, const Fields *body, Buffer *reply) {
         reserve_reply(tokens.count * sizeof "100000")) {
         buffer_printf(reply, "{\"count\":%zu,\"max_model_len\":%d", tokens.count,
                       service->limits.max_model_len);
-        response_write_ids(reply, "tokens", &tokens);
+        openai_write_ids(reply, "tokens", &tokens);
         buffer_append_char(reply, '}');
     }
     free(tokens.items);

@@ -21,20 +21,18 @@ static uint64_t *find_unrepeated(const Parser *parser, uint64_t digest) {
 
 // False if it is one too many.
 static bool add_call(Parser *parser, Str name, Str arguments) {
-    if (parser->settings->one_call && parser->message->calls.count) {
+    if (parser->settings->one_call && parser->message->call_count) {
         parser->state = read_nothing;
         parser->unfinished = false;
         return false;
     }
-    ToolCall call = {0};
-    buffer_append(&call.name, name);
-    buffer_append(&call.arguments, arguments);
-    ARRAY_PUSH(&parser->message->calls, call);
+    message_begin_call(parser->message, name);
+    message_append(parser->message, PART_CALL, arguments);
     return true;
 }
 
-void add_early_call(Parser *parser, const ToolCall *call) {
-    Str name = buffer_str(&call->name), arguments = buffer_str(&call->arguments);
+void add_early_call(Parser *parser, const Part *call) {
+    Str name = buffer_str(&call->name), arguments = buffer_str(&call->text);
     uint64_t digest = call_digest(name, arguments);
     if (!find_unrepeated(parser, digest) && add_call(parser, name, arguments))
         ARRAY_PUSH(&parser->unrepeated, digest);
@@ -49,10 +47,11 @@ bool announce_call(Parser *parser) {
 }
 
 void add_arguments(Parser *parser, Str text) {
-    Message *message = parser->message;
-    buffer_append(parser->withheld ? &parser->withheld_arguments
-                                   : &message->calls.items[message->calls.count - 1].arguments,
-                  text);
+    if (parser->withheld) {
+        buffer_append(&parser->withheld_arguments, text);
+    } else {
+        message_append(parser->message, PART_CALL, text);
+    }
 }
 
 void end_arguments(Parser *parser) {

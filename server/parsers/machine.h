@@ -154,7 +154,7 @@ bool announce_call(Parser *parser);
 void add_arguments(Parser *parser, Str text);
 void end_arguments(Parser *parser);
 // Adds a whole call that was written within the reasoning.
-void add_early_call(Parser *parser, const ToolCall *call);
+void add_early_call(Parser *parser, const Part *call);
 
 // Each format's first state in a call.
 State read_json_call, read_deepseek_name, read_xml_name;

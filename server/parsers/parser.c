@@ -122,16 +122,6 @@ void parser_free(Parser *parser) {
     free(parser);
 }
 
-void message_free(Message *message) {
-    buffer_free(&message->reasoning);
-    buffer_free(&message->content);
-    for (size_t i = 0; i < message->calls.count; i++) {
-        buffer_free(&message->calls.items[i].name);
-        buffer_free(&message->calls.items[i].arguments);
-    }
-    free(message->calls.items);
-}
-
 // Only the prompt's end counts: a tag anywhere before it may be a user's text.
 Thinking thinking_after(Str prompt, Str begun) {
     Str end = str_trim(prompt);

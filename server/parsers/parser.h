@@ -4,6 +4,7 @@
 #pragma once
 
 #include "base/json.h"
+#include "server/parsers/message.h"
 #include "server/parsers/names.h"
 
 typedef enum {
@@ -21,17 +22,6 @@ typedef struct {
     bool shaped_answer; // a constraint writes all that follows the reasoning, so calls before it are drafts
     bool strict_calls;  // a constraint holds the calls of `strict` functions to shape_with_strict_calls
 } ParserSettings;
-
-typedef struct {
-    Buffer name, arguments;
-} ToolCall;
-
-// Only the ends of the texts grow, and only the last call; a stream may take away what it has sent.
-typedef struct {
-    Buffer reasoning, content;
-    ARRAY(ToolCall) calls;
-    bool ends_in_call; // the reply ended in the middle of one
-} Message;
 
 typedef struct Parser Parser;
 
@@ -55,7 +45,6 @@ bool parser_has_marker(const Parser *parser, Str text);
 bool is_reply_marker(Str text);
 // Accepts NULL.
 void parser_free(Parser *parser);
-void message_free(Message *message);
 
 // What the reply to a prompt starts in. `begun` is the part of the reply that the prompt already holds.
 Thinking thinking_after(Str prompt, Str begun);

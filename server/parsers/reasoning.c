@@ -14,8 +14,8 @@ static void enter(Parser *parser, State *state, Symbol symbol) {
     state(parser, symbol);
 }
 
-static void release(Reasoning *reasoning, Buffer *to) {
-    buffer_append(to, buffer_str(&reasoning->held));
+static void release_to_answer(Reasoning *reasoning) {
+    buffer_append(reasoning->answer, buffer_str(&reasoning->held));
     buffer_truncate(&reasoning->held, 0);
 }
 
@@ -33,13 +33,14 @@ static void read_after_reasoning(Parser *parser, Symbol symbol) {
 // JSON.
 static bool has_whole_calls(const Reasoning *reasoning) {
     const Message *message = &reasoning->trial_message;
-    bool whole = message->calls.count && !message->ends_in_call;
+    bool whole = message->call_count && !message->ends_in_call;
     Arena arena = {0};
     Error ignored;
-    for (size_t i = 0; whole && i < message->calls.count; i++) {
-        const ToolCall *call = &message->calls.items[i];
+    for (size_t i = 0; whole && i < message->parts.count; i++) {
+        const Part *call = &message->parts.items[i];
+        if (call->kind != PART_CALL) continue;
         whole = function_named(reasoning->trial_settings.functions, buffer_str(&call->name)) &&
-                json_is(json_parse(&arena, buffer_str(&call->arguments), &ignored), JSON_OBJECT);
+                json_is(json_parse(&arena, buffer_str(&call->text), &ignored), JSON_OBJECT);
     }
     arena_free(&arena);
     return whole;
@@ -58,11 +59,15 @@ static void end_trial(Parser *parser) {
     Reasoning *reasoning = &parser->reasoning;
     const Message *found = &reasoning->trial_message;
     parser_finish(reasoning->trial, true);
-    bool whole = has_whole_calls(reasoning);
-    for (size_t i = 0; whole && i < found->calls.count; i++) add_early_call(parser, &found->calls.items[i]);
+    if (has_whole_calls(reasoning)) {
+        for (size_t i = 0; i < found->parts.count; i++)
+            if (found->parts.items[i].kind == PART_CALL) add_early_call(parser, &found->parts.items[i]);
+        buffer_truncate(&reasoning->trial_text, 0);
+        message_join(found, PART_TEXT, &reasoning->trial_text);
+    }
     reasoning->state = read_reasoning;
     reasoning->replaying = true;
-    read_symbols(parser, read_symbol, buffer_str(whole ? &found->content : &reasoning->trial_text), false);
+    read_symbols(parser, read_symbol, buffer_str(&reasoning->trial_text), false);
     reasoning->replaying = false;
     drop_trial(reasoning);
 }
@@ -86,7 +91,7 @@ static void read_trial(Parser *parser, Symbol symbol) {
     read_answer(reasoning->trial, symbol);
     bool gave_up = reasoning->trial->has_content;
     // It may have done so at the start of a true call.
-    bool tries_again = gave_up && !reasoning->trial_message.calls.count;
+    bool tries_again = gave_up && !reasoning->trial_message.call_count;
     if (!tries_again) buffer_append(&reasoning->trial_text, symbol.text);
     if (gave_up) end_trial(parser);
     if (tries_again) read_symbol(parser, symbol);
@@ -108,8 +113,9 @@ static void read_reasoning(Parser *parser, Symbol symbol) {
         reasoning->trial = parser_new(&reasoning->trial_settings, &reasoning->trial_message);
         enter(parser, read_trial, symbol);
     } else if (!symbol_is(symbol, '\n')) {
-        release(reasoning, &parser->message->reasoning);
-        buffer_append(&parser->message->reasoning, symbol.text);
+        buffer_append(&reasoning->held, symbol.text);
+        message_append(parser->message, PART_REASONING, buffer_str(&reasoning->held));
+        buffer_truncate(&reasoning->held, 0);
         reasoning->has_text = true;
     } else if (reasoning->has_text) {
         buffer_append(&reasoning->held, symbol.text);
@@ -124,7 +130,7 @@ static void read_opening(Parser *parser, Symbol symbol) {
         buffer_truncate(&reasoning->held, 0);
         reasoning->state = read_reasoning;
     } else if (!symbol_is_space(symbol)) {
-        release(reasoning, reasoning->answer);
+        release_to_answer(reasoning);
         enter(parser, is_open ? read_reasoning : pass_to_answer, symbol);
     } else if (!is_open) {
         buffer_append(&reasoning->held, symbol.text);
@@ -146,7 +152,7 @@ void parser_split(Parser *parser, Str text, bool is_last, Buffer *answer) {
     if (reasoning->state != pass_to_answer)
         buffer_consume(unread, read_symbols(parser, read_symbol, buffer_str(unread), !is_last));
     if (is_last && reasoning->trial) end_trial(parser);
-    if (is_last && reasoning->state == read_opening) release(reasoning, answer);
+    if (is_last && reasoning->state == read_opening) release_to_answer(reasoning);
     if (reasoning->state != pass_to_answer) return;
     buffer_append(answer, buffer_str(unread));
     buffer_truncate(unread, 0);

@@ -6,7 +6,7 @@ static void release_content(Parser *parser) {
     size_t skipped = 0;
     while (parser->after_call && !parser->has_content && is_space(parser->held.data[skipped])) skipped++;
     buffer_consume(&parser->held, skipped);
-    buffer_append(&parser->message->content, buffer_str(&parser->held));
+    message_append(parser->message, PART_TEXT, buffer_str(&parser->held));
     buffer_truncate(&parser->held, 0);
     parser->has_content = true;
     parser->after_call = false;

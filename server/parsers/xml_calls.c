@@ -16,10 +16,10 @@ static void add_to_string(Parser *parser, Str text) {
         add_arguments(parser, text);
         return;
     }
-    Buffer quoted = {0};
-    json_write_string(&quoted, text);
-    add_arguments(parser, str_slice(buffer_str(&quoted), 1, quoted.size - 1));
-    buffer_free(&quoted);
+    Buffer escaped = {0};
+    json_write_escaped(&escaped, text);
+    add_arguments(parser, buffer_str(&escaped));
+    buffer_free(&escaped);
 }
 
 // The word is what has not been passed on: of a string, at most a last line break.

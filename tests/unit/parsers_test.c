@@ -152,22 +152,16 @@ static const struct Case {
 };
 
 // As a stream does.
-static void take_text(Buffer *from, Buffer *to, bool in_characters) {
-    CHECK(!in_characters || utf8_is_valid(buffer_str(from)), "a character was split");
-    buffer_append(to, buffer_str(from));
-    buffer_truncate(from, 0);
-}
-
 static void take_message(Message *from, Message *to, bool in_characters) {
-    take_text(&from->reasoning, &to->reasoning, in_characters);
-    take_text(&from->content, &to->content, in_characters);
-    for (size_t i = to->calls.count ? to->calls.count - 1 : 0; i < from->calls.count; i++) {
-        if (i == to->calls.count) {
-            ARRAY_PUSH(&to->calls, (ToolCall){0});
-            take_text(&from->calls.items[i].name, &to->calls.items[i].name, true);
-        }
-        take_text(&from->calls.items[i].arguments, &to->calls.items[i].arguments, in_characters);
+    for (size_t i = to->parts.count ? to->parts.count - 1 : 0; i < from->parts.count; i++) {
+        Part *part = &from->parts.items[i];
+        CHECK(!in_characters || utf8_is_valid(buffer_str(&part->text)), "a character was split");
+        CHECK(utf8_is_valid(buffer_str(&part->name)), "a name was split");
+        if (i == to->parts.count && part->kind == PART_CALL) message_begin_call(to, buffer_str(&part->name));
+        message_append(to, part->kind, buffer_str(&part->text));
+        message_drop_text(from, part);
     }
+    CHECK(from->size == 0, "%zu bytes were added to an earlier part", from->size);
 }
 
 static void push(Parser *parser, Str text, bool is_last) {
@@ -196,9 +190,14 @@ static Str parse(Arena *arena, ParserSettings settings, Str reply, bool cut_off,
     take_message(&fresh, &sent, in_characters);
 
     Buffer text = {0};
-    buffer_printf(&text, "%s|%s", buffer_str(&sent.reasoning).data, buffer_str(&sent.content).data);
-    for (const ToolCall *call = sent.calls.items; call && call < sent.calls.items + sent.calls.count; call++)
-        buffer_printf(&text, "|%s%s", buffer_str(&call->name).data, buffer_str(&call->arguments).data);
+    message_join(&sent, PART_REASONING, &text);
+    buffer_append_char(&text, '|');
+    message_join(&sent, PART_TEXT, &text);
+    for (size_t i = 0; i < sent.parts.count; i++) {
+        const Part *part = &sent.parts.items[i];
+        if (part->kind == PART_CALL)
+            buffer_printf(&text, "|%s%s", buffer_str(&part->name).data, buffer_str(&part->text).data);
+    }
     parser_free(parser);
     message_free(&fresh);
     message_free(&sent);

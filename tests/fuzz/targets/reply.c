@@ -1,5 +1,5 @@
-// The parts are a list of functions and a model's reply. In every format, the reasoning, the content and
-// the calls are whole characters, and the same however the reply is cut into pieces.
+// The parts are a list of functions and a model's reply. In every format, the message's parts are
+// whole characters, and the same and in the same order however the reply is cut into pieces.
 #include "base/utf8.h"
 #include "server/parsers/parser.h"
 #include "tests/fuzz/fuzz.h"
@@ -37,17 +37,16 @@ static void check_format(ToolFormat format, const Json *functions, Str text, Ran
     bool cut_off = random_between(random, 0, 1);
     Message whole = parse(&settings, text, cut_off, NULL), streamed = parse(&settings, text, cut_off, random);
 
-    check_same(&whole.reasoning, &streamed.reasoning);
-    check_same(&whole.content, &streamed.content);
-    INVARIANT(whole.calls.count == streamed.calls.count && (whole.calls.count <= 1 || !settings.one_call));
-    for (size_t i = 0; i < whole.calls.count; i++) {
-        INVARIANT(whole.calls.items[i].name.size > 0);
-        check_same(&whole.calls.items[i].name, &streamed.calls.items[i].name);
-        check_same(&whole.calls.items[i].arguments, &streamed.calls.items[i].arguments);
+    INVARIANT(whole.parts.count == streamed.parts.count && (whole.call_count <= 1 || !settings.one_call));
+    for (size_t i = 0; i < whole.parts.count; i++) {
+        const Part *part = &whole.parts.items[i], *twin = &streamed.parts.items[i];
+        INVARIANT(part->kind == twin->kind && (part->kind == PART_CALL ? part->name : part->text).size > 0);
+        check_same(&part->name, &twin->name);
+        check_same(&part->text, &twin->text);
     }
     // A reply with no markup loses nothing.
-    if (settings.thinking == THINKING_OVER && !whole.calls.count && !settings.one_call)
-        INVARIANT(str_equal(buffer_str(&whole.content), text));
+    if (settings.thinking == THINKING_OVER && !whole.call_count && !settings.one_call)
+        INVARIANT(str_equal(whole.parts.count ? buffer_str(&whole.parts.items[0].text) : STR(""), text));
     message_free(&whole);
     message_free(&streamed);
 }

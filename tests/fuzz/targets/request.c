@@ -4,6 +4,7 @@
 
 #include <limits.h>
 
+#include "server/openai/errors.h"
 #include "server/openai/lookups.h"
 #include "tests/fuzz/fuzz.h"
 
@@ -78,7 +79,7 @@ static void post(Arena *arena, Route route, const Json *object) {
     if (refusal.status) {
         INVARIANT(!request && refusal.status / 100 == 4);
         buffer_truncate(&reply, 0);
-        refusal_write(&refusal, &reply);
+        openai_write_refusal(&refusal, &reply);
     }
     if (request) {
         check_request(request);

@@ -1,0 +1,22 @@
+// One way to ask for a reply and to get it. A protocol reads its body into the common request, and writes
+// each choice's parts. Everything between the two is the same for all.
+#pragma once
+
+#include "server/generate/response.h"
+
+struct Protocol {
+    // On any thread. NULL if refused.
+    Request *(*read)(const Service *service, const Fields *body);
+    // The body of an error.
+    void (*write_refusal)(const Refusal *refusal, Buffer *out);
+
+    // The rest is for the loop's thread. This one comes before any token is there.
+    void (*begin)(Response *response);
+    // Writes what is new in the choice: all of it, in a whole reply. False if `out` reaches the size `end`
+    // first; the choice is then the response's `unfinished` one, and comes again before any other.
+    bool (*write_choice)(Response *response, Choice *choice, Buffer *out, size_t end);
+    // What follows the choices.
+    void (*end)(Response *response, Buffer *out);
+    // The last events of a stream that cannot go on.
+    void (*fail)(Response *response, const Refusal *refusal, Buffer *out);
+};
