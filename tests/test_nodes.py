@@ -171,7 +171,9 @@ def test_only_holders_of_the_key_get_in_and_others_keep_nobody_out(model, group)
     ("greeting", "words"),
     [
         (b"SSH-2.0".ljust(48), "another program answers"),
-        (b"lockstep nodes".ljust(48, b"\0"), "another LOCKSTEP_CLUSTER_KEY"),
+        (b"lockstep nodes".ljust(48, b"\0"), "another version of lockstep"),
+        (b"lockstep wire 2\0" + bytes(32), "another program answers"),  # a public key that hides nothing
+        (b"lockstep wire 2\0" + bytes(range(32)), "another LOCKSTEP_CLUSTER_KEY"),
     ],
 )
 def test_a_node_obeys_only_a_holder_of_the_key(model, group, greeting, words):

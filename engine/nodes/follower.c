@@ -121,6 +121,11 @@ static void take_turn(Follower *follower) {
     for (Frame frame; wire_take(&follower->wire, &frame);) obey(follower, frame);
 }
 
+static const char *reason_to_leave(const Follower *follower) {
+    if (follower->wire.is_corrupt) return "a message to it was changed on the way";
+    return *follower->failure.message ? "it heard nothing from node 0" : "it was told to stop";
+}
+
 bool follow_first_node(const NodeOptions *options, NodeFacts *own, const EngineOptions *engine,
                        Error *error) {
     Follower follower = {.model_folder = engine->model_folder};
@@ -140,8 +145,7 @@ bool follow_first_node(const NodeOptions *options, NodeFacts *own, const EngineO
         if (!signals) error_set(&follower.failure, "node 0 is lost: %s", wire_failure(&follower.wire));
         break;
     }
-    wire_close(&follower.wire,
-               *follower.failure.message ? "it heard nothing from node 0" : "it was told to stop");
+    wire_close(&follower.wire, reason_to_leave(&follower));
     while (follower.workers.count > 0) end_worker(&follower, follower.workers.items);
     reap_the_dying(&follower);
     free(follower.dying.items);

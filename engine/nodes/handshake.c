@@ -1,6 +1,6 @@
-// The first node sends a greeting with a random challenge. The joining node answers with its own challenge
-// and a proof, which is an HMAC of its role and both challenges. If that is right, the first node sends its
-// own proof.
+// An X25519 key exchange, authenticated by the cluster key. The first node sends a greeting with a public key
+// that it has made for this connection. The joining node answers with one of its own and a proof, which is an
+// HMAC of its role and both public keys. If that is right, the first node sends its own proof.
 #include "engine/nodes/handshake.h"
 
 #include <errno.h>
@@ -15,22 +15,28 @@
 #include "base/numbers.h"
 #include "engine/link/channel.h"
 
-enum { CHALLENGE_BYTES = 32, PROOF_BYTES = crypto_auth_hmacsha256_BYTES, NAME_BYTES = 96 };
+enum {
+    PUBLIC_KEY_BYTES = crypto_kx_PUBLICKEYBYTES,
+    PROOF_BYTES = crypto_auth_hmacsha256_BYTES,
+    NAME_BYTES = 96
+};
 enum { MOST_CONNECTIONS = 128, MOST_WARNINGS = 16, ANSWER_SECONDS = 5, RETRY_MICROSECONDS = 100000 };
-static const char MAGIC[16] = "lockstep nodes";
+_Static_assert(CIPHER_KEY_BYTES == crypto_kx_SESSIONKEYBYTES, "the exchange makes the ciphers' keys");
+static const char MAGIC[16] = "lockstep wire 2";
 
 typedef struct {
     char magic[sizeof MAGIC];
-    unsigned char challenge[CHALLENGE_BYTES];
+    unsigned char public_key[PUBLIC_KEY_BYTES];
 } Greeting;
 
 typedef struct {
-    unsigned char challenge[CHALLENGE_BYTES], proof[PROOF_BYTES];
+    unsigned char public_key[PUBLIC_KEY_BYTES], proof[PROOF_BYTES];
 } Reply;
 
 typedef struct {
     int socket; // or -1
     char name[NAME_BYTES];
+    unsigned char secret_key[crypto_kx_SECRETKEYBYTES];
     Greeting greeting;
     Reply reply;
     size_t received;
@@ -50,8 +56,8 @@ static void prove(unsigned char *proof, const char *key, const char *role, const
     crypto_auth_hmacsha256_state state;
     crypto_auth_hmacsha256_init(&state, (const unsigned char *)key, strlen(key));
     crypto_auth_hmacsha256_update(&state, (const unsigned char *)role, strlen(role));
-    crypto_auth_hmacsha256_update(&state, greeting->challenge, CHALLENGE_BYTES);
-    crypto_auth_hmacsha256_update(&state, reply->challenge, CHALLENGE_BYTES);
+    crypto_auth_hmacsha256_update(&state, greeting->public_key, PUBLIC_KEY_BYTES);
+    crypto_auth_hmacsha256_update(&state, reply->public_key, PUBLIC_KEY_BYTES);
     crypto_auth_hmacsha256_final(&state, proof);
 }
 
@@ -143,6 +149,7 @@ Listener *listener_open(const NodeOptions *options, Error *error) {
 static void disconnect(Connection *connection) {
     if (connection->socket >= 0) close(connection->socket);
     connection->socket = -1;
+    sodium_memzero(connection->secret_key, sizeof connection->secret_key);
 }
 
 void listener_close(Listener *listener) {
@@ -165,19 +172,22 @@ static void greet(Listener *listener) {
     *connection = (Connection){.socket = socket};
     write_host((struct sockaddr *)&address, connection->name);
     memcpy(connection->greeting.magic, MAGIC, sizeof MAGIC);
-    randombytes_buf(connection->greeting.challenge, CHALLENGE_BYTES);
+    crypto_kx_keypair(connection->greeting.public_key, connection->secret_key);
     send(socket, &connection->greeting, sizeof connection->greeting, MSG_NOSIGNAL);
 }
 
 // Whether it has now shown the key.
-static bool hear(Listener *listener, Connection *connection) {
+static bool hear(Listener *listener, Connection *connection, Session *session) {
     ssize_t count = recv(connection->socket, (char *)&connection->reply + connection->received,
                          sizeof connection->reply - connection->received, 0);
     if (count <= 0) disconnect(connection);
     if (count <= 0 || (connection->received += count) < sizeof connection->reply) return false;
     unsigned char proof[PROOF_BYTES] = {0}; // which tells a node with another key so
     bool is_ours = is_proof(connection->reply.proof, listener->key, "joining node", &connection->greeting,
-                            &connection->reply);
+                            &connection->reply) &&
+                   crypto_kx_server_session_keys(session->receiving.key, session->sending.key,
+                                                 connection->greeting.public_key, connection->secret_key,
+                                                 connection->reply.public_key) == 0;
     if (is_ours) prove(proof, listener->key, "first node", &connection->greeting, &connection->reply);
     send(connection->socket, proof, sizeof proof, MSG_NOSIGNAL);
     if (is_ours) return true;
@@ -187,13 +197,14 @@ static bool hear(Listener *listener, Connection *connection) {
     return false;
 }
 
-int listener_accept(Listener *listener, double seconds) {
+int listener_accept(Listener *listener, double seconds, Session *session) {
+    *session = (Session){0};
     struct pollfd interests[MOST_CONNECTIONS + 1] = {[MOST_CONNECTIONS] = {listener->socket, POLLIN, 0}};
     for (int i = 0; i < MOST_CONNECTIONS; i++)
         interests[i] = (struct pollfd){listener->connections[i].socket, POLLIN, 0};
     poll(interests, COUNT_OF(interests), poll_milliseconds(seconds));
     for (int i = 0; i < MOST_CONNECTIONS; i++) {
-        if (!interests[i].revents || !hear(listener, &listener->connections[i])) continue;
+        if (!interests[i].revents || !hear(listener, &listener->connections[i], session)) continue;
         listener->connections[i].socket = -1;
         return interests[i].fd;
     }
@@ -210,7 +221,20 @@ static bool receive(int socket, void *bytes, size_t size) {
     return recv(socket, bytes, size, MSG_WAITALL) == (ssize_t)size;
 }
 
-static Attempt shake_hands(int socket, const struct addrinfo *address, const char *key, Error *error) {
+// False if the greeting's public key is one that no key pair has.
+static bool write_reply(Reply *reply, Session *session, const char *key, const Greeting *greeting) {
+    unsigned char secret_key[crypto_kx_SECRETKEYBYTES];
+    crypto_kx_keypair(reply->public_key, secret_key);
+    prove(reply->proof, key, "joining node", greeting, reply);
+    *session = (Session){0};
+    int status = crypto_kx_client_session_keys(session->receiving.key, session->sending.key,
+                                               reply->public_key, secret_key, greeting->public_key);
+    sodium_memzero(secret_key, sizeof secret_key);
+    return status == 0;
+}
+
+static Attempt shake_hands(int socket, const struct addrinfo *address, const char *key, Session *session,
+                           Error *error) {
     struct timeval timeout = {.tv_sec = ANSWER_SECONDS};
     setsockopt(socket, SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout); // which bounds connect too
     setsockopt(socket, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
@@ -219,12 +243,12 @@ static Attempt shake_hands(int socket, const struct addrinfo *address, const cha
     unsigned char proof[PROOF_BYTES];
     if (connect(socket, address->ai_addr, address->ai_addrlen) == 0 &&
         receive(socket, &greeting, sizeof greeting)) {
-        if (memcmp(greeting.magic, MAGIC, sizeof MAGIC) != 0) {
-            error_set(error, "another program answers there; give all nodes another --master-port");
+        if (memcmp(greeting.magic, MAGIC, sizeof MAGIC) != 0 ||
+            !write_reply(&reply, session, key, &greeting)) {
+            error_set(error, "another program answers there, or another version of lockstep; give all nodes "
+                             "another --master-port, or the same build");
             return REFUSED;
         }
-        randombytes_buf(reply.challenge, CHALLENGE_BYTES);
-        prove(reply.proof, key, "joining node", &greeting, &reply);
         send(socket, &reply, sizeof reply, MSG_NOSIGNAL);
         if (receive(socket, proof, sizeof proof)) {
             error_set(error, "it holds another LOCKSTEP_CLUSTER_KEY; give all nodes the same");
@@ -236,24 +260,25 @@ static Attempt shake_hands(int socket, const struct addrinfo *address, const cha
 }
 
 // Tries each of the name's addresses once. A cluster may publish the name only once the first node runs.
-static Attempt try_to_connect(const NodeOptions *options, int *connected, Error *error) {
+static Attempt try_to_connect(const NodeOptions *options, int *connected, Session *session, Error *error) {
     struct addrinfo *found = resolve(options, error);
     Attempt attempt = UNANSWERED;
     for (const struct addrinfo *address = found; address && attempt == UNANSWERED;
          address = address->ai_next) {
         *connected = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
-        attempt = shake_hands(*connected, address, options->key, error);
+        attempt = shake_hands(*connected, address, options->key, session, error);
         if (attempt != CONNECTED) close(*connected);
     }
     if (found) freeaddrinfo(found);
     return attempt;
 }
 
-int connect_to_first_node(const NodeOptions *options, Error *error) {
+int connect_to_first_node(const NodeOptions *options, Session *session, Error *error) {
     double deadline = clock_seconds() + options->seconds;
     int connected = -1;
     Attempt attempt;
-    while ((attempt = try_to_connect(options, &connected, error)) == UNANSWERED && clock_seconds() < deadline)
+    while ((attempt = try_to_connect(options, &connected, session, error)) == UNANSWERED &&
+           clock_seconds() < deadline)
         usleep(RETRY_MICROSECONDS);
     if (attempt == CONNECTED) return connected;
     if (attempt == REFUSED) {

@@ -54,11 +54,11 @@ static bool take_hello(Rendezvous *rendezvous, Wire *wire, Str hello, Error *err
     return true;
 }
 
-static bool welcome(Rendezvous *rendezvous, int socket, Error *error) {
-    Wire wire = wire_open(socket);
+static bool welcome(Rendezvous *rendezvous, Wire wire, Error *error) {
     Frame frame;
     if (!channel_await_message(&wire.channel, clock_seconds() + HELLO_SECONDS) || !wire_take(&wire, &frame)) {
-        wire_close(&wire, "this node did not say in time who it is");
+        wire_close(&wire, wire.is_corrupt ? "this node's first message was changed on the way"
+                                          : "this node did not say in time who it is");
         return true; // it counts as missing
     }
     if (take_hello(rendezvous, &wire, frame.body, error)) return true;
@@ -100,8 +100,9 @@ bool rendezvous_host(const NodeOptions *options, NodeFacts *nodes, Wire *wires, 
     double deadline = clock_seconds() + options->seconds;
     bool ok = true;
     while (ok && rendezvous.present < options->count) {
-        int socket = listener_accept(listener, POLL_MILLISECONDS / 1000.0);
-        ok = socket >= 0 ? welcome(&rendezvous, socket, error)
+        Session session;
+        int socket = listener_accept(listener, POLL_MILLISECONDS / 1000.0, &session);
+        ok = socket >= 0 ? welcome(&rendezvous, wire_open(socket, &session), error)
                          : clock_seconds() < deadline || name_the_missing(&rendezvous, listener, error);
         ok = ok && check_those_present(&rendezvous, error);
     }
@@ -115,9 +116,10 @@ bool rendezvous_host(const NodeOptions *options, NodeFacts *nodes, Wire *wires, 
 bool rendezvous_join(const NodeOptions *options, NodeFacts *own, Wire *wire, Error *error) {
     log_info("waiting up to %g s for node 0 at %s port %d", options->seconds, options->address,
              options->port);
-    int socket = connect_to_first_node(options, error);
+    Session session;
+    int socket = connect_to_first_node(options, &session, error);
     if (socket < 0) return false;
-    *wire = wire_open(socket);
+    *wire = wire_open(socket, &session);
     socket_interface(socket, own->interface);
     Buffer hello = {0};
     part_put(&hello, own->name, strlen(own->name));

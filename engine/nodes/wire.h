@@ -1,10 +1,11 @@
 // The connection between the first node and another, once both have shown the key. It carries the messages of
-// all that node's workers, and a heartbeat by which each end knows that the other lives.
+// all that node's workers, and a heartbeat by which each end knows that the other lives. All are encrypted.
 #pragma once
 
 #include <stdint.h>
 
 #include "engine/link/channel.h"
+#include "engine/nodes/cipher.h"
 
 // The longest that a wire's owner sleeps between pumps.
 enum { POLL_MILLISECONDS = 250 };
@@ -28,19 +29,21 @@ typedef struct {
 
 typedef struct {
     Channel channel;
+    Session session;
     double heard_at, sent_at;
-    Buffer scratch;
+    bool is_corrupt;    // a frame did not decrypt, so no more are taken
+    Buffer sent, taken; // the last frame of each direction
 } Wire;
 
 // Takes over the socket.
-Wire wire_open(int socket);
+Wire wire_open(int socket, const Session *session);
 // Says goodbye, gives that a second to arrive, and frees it. The cause may be empty.
 void wire_close(Wire *wire, const char *cause);
 
 void wire_send(Wire *wire, Frame frame);
 // Sends and receives what it can. It also sends the heartbeat.
 void wire_pump(Wire *wire);
-// The next frame that is no heartbeat, if one has come. Its body is valid until the wire is pumped.
+// The next frame that is no heartbeat, if one has come. Its body is valid until the next call.
 bool wire_take(Wire *wire, Frame *frame);
 // NULL while the other end lives; else what is known of its death.
 const char *wire_failure(const Wire *wire);
