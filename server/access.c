@@ -45,8 +45,10 @@ static bool has_key(FlagList keys, const HttpRequest *request) {
 
 bool access_check_key(const ServeOptions *options, HttpConnection *connection, const HttpRequest *request,
                       Refusal *refusal) {
-    if (!options->api_keys.count || has_key(options->api_keys, request)) return true;
+    if (!options->api_keys.items || has_key(options->api_keys, request)) return true;
     http_add_header(connection, "WWW-Authenticate", STR("Bearer"));
+    if (!options->api_keys.count)
+        return refuse(refusal, 401, NULL, "Unauthorized: the server's api-key is an empty list.");
     return refuse(refusal, 401, NULL, "Unauthorized: send the server's key as `Authorization: Bearer KEY`.");
 }
 

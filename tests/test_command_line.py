@@ -320,7 +320,6 @@ def test_a_missing_secret_does_not_open_the_server(tmp_path, monkeypatch, key, c
     [
         ("", "api-key: old\napi-key: new"),
         ("old", "api_key: [old, older]\napi-key: |\n  new\n"),
-        ("", "api-key: new\napi-key: []"),
         ("\ufeffnew\r\n", "api-key: []"),
     ],
 )
@@ -331,10 +330,14 @@ def test_keys_as_people_save_them(model, tmp_path, variable, lines):
         assert [reply.status for reply in replies] == [200, 401]
 
 
-def test_a_file_with_an_empty_list_of_keys_opens_and_is_warned_of(model, tmp_path):
-    (tmp_path / "flags.yaml").write_text("api-key: []\nwatchdog-timeout: 1000000000")
+@pytest.mark.parametrize("lines", ["api-key: []", "api-key: old\napi-key: []"])
+def test_a_file_with_an_empty_list_of_keys_opens_and_lets_nobody_in(model, tmp_path, lines):
+    (tmp_path / "flags.yaml").write_text(f"{lines}\nwatchdog-timeout: 1000000000")
     with serve(model, *CPU, "--config", tmp_path / "flags.yaml") as server:
-        assert "the server has no key" in server.log and call(server, "GET", "/v1/models").status == 200
+        assert "no key is valid" in server.log and call(server, "GET", "/health").status == 200
+        for headers in {}, {"Authorization": "Bearer "}, {"Authorization": "Bearer old"}:
+            reply = call(server, "GET", "/v1/models", **headers)
+            assert reply.status == 401 and b"api-key is an empty list" in reply.content
 
 
 def test_sglangs_watchdog_restarts_a_worker_that_hangs(model):

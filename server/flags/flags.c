@@ -182,8 +182,7 @@ static bool read_entry(Parser *parser, const Json *entry) {
         return set_flag(parser, &mention, text);
     if (entry->type != JSON_ARRAY || flag->kind != FLAG_LIST)
         return error_set(&parser->error, "%s takes plain text, not a list or a mapping", mention.name);
-    FlagList *list = (FlagList *)(parser->fields + flag->offset);
-    if (!list->items) list->items = ARENA_NEW(parser->arena, const char *, 1);
+    *(FlagList *)(parser->fields + flag->offset) = (FlagList){ARENA_NEW(parser->arena, const char *, 1), 0};
     JSON_FOR_EACH (item, entry) {
         if (item->type != JSON_STRING)
             return error_set(&parser->error, "%s must list plain text", mention.name);

@@ -50,7 +50,8 @@ static bool settle_keys(Arena *arena, FlagList *keys, Error *error) {
     const char *source = keys->count ? "--api-key" : "VLLM_API_KEY", *variable = getenv("VLLM_API_KEY");
     if (!keys->count && variable) *keys = list_of_one(arena, variable);
     if (!keys->count && keys->items)
-        log_warning("api-key is an empty list, so the server has no key and answers everybody");
+        log_warning(
+            "api-key is an empty list, so no key is valid; add one, or remove the line for an open server");
     for (size_t i = 0; i < keys->count; i++)
         if (!clean_key(arena, source, &keys->items[i], error)) return false;
     return true;
@@ -59,7 +60,7 @@ static bool settle_keys(Arena *arena, FlagList *keys, Error *error) {
 // /metrics needs no key, so where a key hides the model's path it shows only the folder's own name.
 static void settle_names(Arena *arena, ServeOptions *options) {
     bool hides_path =
-        !options->served_names.count && options->api_keys.count && file_is_folder(options->model);
+        !options->served_names.count && options->api_keys.items && file_is_folder(options->model);
     if (!options->served_names.count) options->served_names = list_of_one(arena, options->model);
     options->metrics_name = options->served_names.items[0];
     if (hides_path) options->metrics_name = basename(str_format(arena, "%s", options->model));

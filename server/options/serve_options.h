@@ -15,7 +15,8 @@ typedef struct {
     double idle_timeout, shutdown_timeout;
     int most_queued;
     size_t most_queued_bytes;
-    FlagList api_keys, allowed_origins, allowed_hosts;
+    FlagList api_keys; // its items are NULL if the server is open; an empty list lets nobody in
+    FlagList allowed_origins, allowed_hosts;
     bool allow_credentials;
 
     const char *tokenizer, *tokenizer_revision, *chat_template, *generation_config;
