@@ -60,8 +60,8 @@ enum { MAX_FINDINGS = 32 };
 // Its texts live in the arena.
 typedef struct {
     PathSettings paths[PATH_COUNT]; // best first
-    int path_count;                 // 0 is a refusal
-    bool no_gpu;                    // refused because there is no GPU, rather than a broken one
+    int path_count;                 // 0 if no GPU can serve
+    bool no_gpu;                    // there is none, rather than a broken one, so --device auto takes the CPU
     const char *reason;             // one line: what was chosen and why, or the cause of the refusal
     const char *fix;                // one line; empty on a healthy machine
     Finding findings[MAX_FINDINGS];
@@ -74,5 +74,5 @@ void choose_paths(Arena *arena, const MachineFacts *facts, CommWishes wishes, Pa
 RankPlacement place_rank(const MachineFacts *facts, int rank);
 
 static inline const char *verdict_name(const PathChoice *choice) {
-    return choice->path_count ? path_name(choice->paths[0].path) : "refuse";
+    return choice->path_count ? path_name(choice->paths[0].path) : choice->no_gpu ? "cpu" : "refuse";
 }

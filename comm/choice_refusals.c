@@ -49,7 +49,8 @@ static bool has_no_gpu(Survey *survey) {
     const char *visible = facts_variable(facts, "CUDA_VISIBLE_DEVICES");
     if (visible && (*visible == '\0' || *visible == '-')) {
         survey->choice->no_gpu = true;
-        return REFUSE(survey, "Unset CUDA_VISIBLE_DEVICES, or serve with --device cpu.",
+        return REFUSE(survey,
+                      "`lockstep serve` runs on the CPU here. To use a GPU, unset CUDA_VISIBLE_DEVICES.",
                       "CUDA_VISIBLE_DEVICES='%s' hides every GPU.", visible);
     }
     if (facts->gpu_count || facts->nvidia_pci_gpus > 0) return false;

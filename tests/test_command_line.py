@@ -19,6 +19,13 @@ def model(tmp_path_factory):
     return make_scripted_model(tmp_path_factory.mktemp("a model"), max_position_embeddings=40_000)
 
 
+@pytest.fixture
+def model_m(tmp_path, monkeypatch):
+    """The working folder has a sound model named m."""
+    make_checkpoint(tmp_path / "m", files=0)
+    monkeypatch.chdir(tmp_path)
+
+
 def run(*arguments):
     command, env = [LOCKSTEP, *map(str, arguments)], os.environ | {"HF_HUB_OFFLINE": "1"}
     return subprocess.run(command, capture_output=True, text=True, timeout=60, env=env)
@@ -63,6 +70,9 @@ def test_the_reference_page_is_the_help(command):
         ("m -tp 2 --nnodes 2 --node-rank 2", "--node-rank is 2, but --nnodes is 2"),
         ("m -tp 2 --nnodes 2 --dist-init-addr host", "give ADDRESS:PORT"),
         ("m --enable-eplb", "--enable-eplb is not supported"),
+        ("m --enable-dbo", "--enable-dbo is not supported. It is a vLLM flag that lockstep lacks"),
+        ("m --numa-bind-nodes 0 1", "a vLLM flag that lockstep lacks"),
+        ("--enforce-eagr m", "did you mean --enforce-eager?"),
         ("m --enable-lora", "--enable-lora is not supported"),
         ("m --speculative-config.method ngram", "--speculative-config is not supported"),
         ("m --structured-outputs-config.disable_any_whitespace true", "is not supported"),
@@ -99,9 +109,28 @@ def test_the_reference_page_is_the_help(command):
         ("m --api-key=", "--api-key is empty"),
     ],
 )
-def test_a_bad_command_line_gets_one_line(flags, complaint):
+def test_a_bad_command_line_gets_one_line(model_m, flags, complaint):
     result = run("serve", *flags.split())
     assert result.returncode == 2 and complaint in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_every_obstacle_is_listed_at_once_and_the_model_first(tmp_path):
+    make_checkpoint(tmp_path, files=0, architectures=["GlmMoeDsaForCausalLM"])
+    (tmp_path / "flags.yaml").write_text("prot: 1\nenable-dbo: true")
+    flags = "--tool-call-parser glm47 --reasoning-parser glm45 --speculative-config.method mtp -tp 65"
+    more = "--speculative-config.num_speculative_tokens 5 --moe-backend triton"
+    result = run("serve", tmp_path, *flags.split(), *more.split(), "--config", tmp_path / "flags.yaml")
+    obstacles = ["GlmMoeDsa", "--speculative-config", "-tp", "--prot", "--enable-dbo", "'glm45'", "'glm47'"]
+    assert result.returncode == 2
+    assert all(words in line for words, line in zip(obstacles, result.stderr.splitlines(), strict=True))
+
+
+def test_mistrals_launch_line_is_told_what_to_leave_out(model_m):
+    flags = ["--tokenizer-mode", "--config-format", "--load-format", "--tool-call-parser"]
+    lines = run("serve", "m", *(f"{flag}=mistral" for flag in flags)).stderr.splitlines()
+    assert all(
+        flag in line and "leave it out" in line.lower() for flag, line in zip(flags, lines, strict=True)
+    )
 
 
 @pytest.mark.parametrize(
@@ -167,10 +196,11 @@ def test_harmless_flags_get_one_note_each(model):
     flags = (
         "--swap-space 4 --disable-log-requests -O3 -cc.level=3 -cc.x 1 --cuda-graph-sizes 1 2 --dtype half"
     )
-    with serve(model, *CPU, *flags.split(), "--structured-outputs-config.backend", "xgrammar") as server:
+    backends = ["--structured-outputs-config.backend", "xgrammar", "--moe-backend", "triton"]
+    with serve(model, *CPU, *flags.split(), *backends) as server:
         noted = re.findall(r"INFO (\S+) has no effect", server.log)
         assert noted[:5] == ["--swap-space", "--disable-log-requests", "-O3", "-cc", "--cuda-graph-sizes"]
-        assert len(noted) == 6 and "runs in bfloat16" in server.log
+        assert len(noted) == 7 and "runs in bfloat16" in server.log
         assert complete(server, "\n")["text"] == REPLY
 
 
@@ -272,7 +302,7 @@ def test_a_file_of_flags(model, tmp_path, encoding, newline):
         pytest.param(b"#" * (2 << 20), "limit of 1 MiB", id="large"),
     ],
 )
-def test_a_bad_file_of_flags_gets_one_line(tmp_path, text, complaint):
+def test_a_bad_file_of_flags_gets_one_line(model_m, tmp_path, text, complaint):
     (tmp_path / "flags.yaml").write_bytes(text)
     result = run("serve", "m", "--config", tmp_path / "flags.yaml")
     assert result.returncode == 2 and result.stderr.count("\n") == 1

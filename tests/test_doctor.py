@@ -48,12 +48,20 @@ def decide(tmp_path):
         result = doctor("--json", "--facts", file, *flags.split())
         assert result.stderr == ""
         report = json.loads(result.stdout)
-        assert report["path"] == (paths(report).split() or ["refuse"])[0]
+        otherwise = "cpu" if "`lockstep serve` runs on the CPU" in report["fix"] else "refuse"
+        assert report["path"] == (paths(report).split() or [otherwise])[0]
         assert result.returncode == (report["path"] == "refuse")
         assert report["fix"] or report["path"] != "refuse"
         return report
 
     return run
+
+
+def test_where_serve_takes_the_cpu_nothing_is_refused(decide):
+    assert (
+        decide(7, {"amd_gpus": 0})["path"] == decide(1, variables(CUDA_VISIBLE_DEVICES=""))["path"] == "cpu"
+    )
+    assert decide(7)["path"] == "refuse"
 
 
 # The paths in order, then words of the reason and of the fix.

@@ -68,7 +68,7 @@ static int report_on(Arena *arena, const DoctorOptions *options, const MachineFa
     bool written = fputs(report.data, stdout) >= 0 && fflush(stdout) == 0;
     buffer_free(&report);
     if (!written) log_error("cannot write the report to standard output");
-    return written && choice->path_count ? 0 : 1;
+    return written && (choice->path_count || choice->no_gpu) ? 0 : 1;
 }
 
 static bool find_facts(Arena *arena, const DoctorOptions *options, MachineFacts *facts, Error *error) {

@@ -96,5 +96,5 @@ void doctor_write_text(Buffer *out, const MachineFacts *facts, const PathChoice 
         buffer_append_char(out, '\n');
     }
     buffer_printf(out, "Verdict: %s\n  %s\n", verdict_name(choice), choice->reason);
-    if (!choice->path_count) buffer_printf(out, "  Fix: %s\n", choice->fix);
+    if (!choice->path_count) buffer_printf(out, "  %s%s\n", choice->no_gpu ? "" : "Fix: ", choice->fix);
 }

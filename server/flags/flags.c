@@ -11,7 +11,7 @@
 #include "server/flags/words.h"
 #include "server/flags/yaml.h"
 
-enum { USAGE_STATUS = 2 };
+enum { USAGE_STATUS = 2, MOST_COMPLAINTS = 100 };
 
 // A flag as the user wrote it.
 typedef struct {
@@ -28,8 +28,15 @@ typedef struct {
     char **words, **end;    // those not yet read
     bool *given;            // for each flag, whether the source being read has set it
     ARRAY(Mention) ignored; // each name once
-    Error error;
+    Error error;            // of the flag being read
+    Complaints *complaints;
 } Parser;
+
+void complaints_add(Complaints *complaints, const Error *error) {
+    for (size_t i = 0; i < complaints->count; i++)
+        if (strcmp(complaints->items[i].message, error->message) == 0) return;
+    if (complaints->count < MOST_COMPLAINTS) ARRAY_PUSH(complaints, *error);
+}
 
 static const Flag *find_flag(const Command *command, const char *name) {
     for (size_t i = 0; i < command->flag_count; i++)
@@ -125,33 +132,40 @@ static bool next_word_is_value(const Parser *parser) {
 static bool read_flag(Parser *parser, const char *word) {
     const char *equals = strchr(word, '=');
     Mention mention;
-    if (!look_up(parser, (Str){word, strcspn(word, "=")}, &mention)) return false;
+    if (!look_up(parser, (Str){word, strcspn(word, "=")}, &mention)) {
+        while (!equals && next_word_is_value(parser)) parser->words++; // which may be its own
+        return false;
+    }
     if (mention.flag->kind == FLAG_SWITCH) {
         if (equals) return error_set(&parser->error, "%s takes no value", mention.name);
         return set_switch(parser, &mention, true);
     }
     if (equals) return set_flag(parser, &mention, equals + 1);
     if (!next_word_is_value(parser)) return error_set(&parser->error, "%s needs a value", mention.name);
+    bool ok = true;
     do {
-        if (!set_flag(parser, &mention, *parser->words++)) return false;
+        const char *value = *parser->words++;
+        ok = ok && set_flag(parser, &mention, value);
     } while (mention.flag->kind == FLAG_LIST && next_word_is_value(parser));
-    return true;
+    return ok;
 }
 
-static bool read_command_line(Parser *parser, char **words) {
+static void read_command_line(Parser *parser, char **words) {
     begin_source(parser);
     const Flag *positional = parser->command->positional;
     for (parser->words = words; parser->words < parser->end;) {
         const char *word = *parser->words++;
+        bool ok;
         if (word[0] == '-') {
-            if (!read_flag(parser, word)) return false;
-            continue;
+            ok = read_flag(parser, word);
+        } else if (positional) {
+            ok = set_flag(parser, &(Mention){positional, .name = "MODEL"}, word);
+            positional = NULL;
+        } else {
+            ok = error_set(&parser->error, "unexpected argument '%.80s'", word);
         }
-        if (!positional) return error_set(&parser->error, "unexpected argument '%.80s'", word);
-        if (!set_flag(parser, &(Mention){positional, .name = "MODEL"}, word)) return false;
-        positional = NULL;
+        if (!ok) complaints_add(parser->complaints, &parser->error);
     }
-    return true;
 }
 
 // The file of flags.
@@ -191,21 +205,27 @@ static bool read_entry(Parser *parser, const Json *entry) {
     return true;
 }
 
-static bool read_file(Parser *parser, const char *path) {
+static void read_file(Parser *parser, const char *path) {
     begin_source(parser);
     const Json *entries = yaml_read_flags(parser->arena, path, &parser->error);
-    JSON_FOR_EACH (entry, entries)
-        if (!read_entry(parser, entry)) return error_prefix(&parser->error, "%s", path);
-    return entries;
+    if (!entries) complaints_add(parser->complaints, &parser->error);
+    JSON_FOR_EACH (entry, entries) {
+        if (parser->complaints->count == MOST_COMPLAINTS) break;
+        if (read_entry(parser, entry)) continue;
+        error_prefix(&parser->error, "%s", path);
+        complaints_add(parser->complaints, &parser->error);
+    }
 }
 
 // The command line names the file and also wins over it, so it is read before and after.
-static bool read_sources(Parser *parser, char **words) {
+static void read_sources(Parser *parser, char **words) {
     const Command *command = parser->command;
     read_presets(parser);
-    if (!read_command_line(parser, words)) return false;
+    read_command_line(parser, words);
     const char *path = command->file ? *(const char **)(parser->fields + command->file->offset) : NULL;
-    return !path || (read_file(parser, path) && read_command_line(parser, words));
+    if (!path) return;
+    read_file(parser, path);
+    read_command_line(parser, words);
 }
 
 int flags_complain(const Command *command, const char *format, ...) {
@@ -218,18 +238,35 @@ int flags_complain(const Command *command, const char *format, ...) {
     return USAGE_STATUS;
 }
 
-bool flags_parse(const Command *command, int argc, char **argv, Arena *arena, void *fields, int *status) {
-    *status = 0;
+int complaints_print(const Command *command, Complaints *complaints) {
+    size_t count = complaints->count;
+    for (size_t i = 0; i + 1 < count; i++)
+        fprintf(stderr, "lockstep %s: %s\n", command->name, complaints->items[i].message);
+    int status = count ? flags_complain(command, "%s", complaints->items[count - 1].message) : 0;
+    free(complaints->items);
+    *complaints = (Complaints){0};
+    return status;
+}
+
+bool flags_read(const Command *command, int argc, char **argv, Arena *arena, void *fields,
+                Complaints *complaints) {
     for (int i = 1; i < argc; i++) {
         if (!has_word("--help -h", argv[i]) && !str_starts_with(str_from(argv[i]), STR("--help="))) continue;
         flags_print_help(command, arena);
         return false;
     }
-    Parser parser = {.command = command, .arena = arena, .fields = fields, .end = argv + argc};
-    bool ok = read_sources(&parser, argv + 1);
-    if (!ok) *status = flags_complain(command, "%s", parser.error.message);
-    for (size_t i = 0; ok && i < parser.ignored.count; i++)
+    Parser parser = {
+        .command = command, .arena = arena, .fields = fields, .end = argv + argc, .complaints = complaints};
+    read_sources(&parser, argv + 1);
+    for (size_t i = 0; !complaints->count && i < parser.ignored.count; i++)
         log_info("%s has no effect. %s", parser.ignored.items[i].name, parser.ignored.items[i].flag->help);
     free(parser.ignored.items);
-    return ok;
+    return true;
+}
+
+bool flags_parse(const Command *command, int argc, char **argv, Arena *arena, void *fields, int *status) {
+    Complaints complaints = {0};
+    bool read = flags_read(command, argc, argv, arena, fields, &complaints);
+    *status = complaints_print(command, &complaints);
+    return read && !*status;
 }

@@ -63,8 +63,20 @@ typedef struct {
     const Flag *file;       // the flag that names a YAML file of flags, or NULL
 } Command;
 
-// Sets `fields` from the presets, the file and argv[1...]; values point into argv or the arena. False
-// means that the program should exit with *status: the help was printed (0), or a complaint was (2).
+// What is wrong with a command line, a line for each thing. Zero is empty.
+typedef ARRAY(Error) Complaints;
+
+// Keeps each line once.
+void complaints_add(Complaints *complaints, const Error *error);
+// Prints and frees them. Returns the exit status, which is 0 if there are none.
+int complaints_print(const Command *command, Complaints *complaints);
+
+// Sets `fields` from the presets, the file and argv[1...]; values point into argv or the arena. It reads on
+// past a flag that is wrong. False means that it printed the help instead.
+bool flags_read(const Command *command, int argc, char **argv, Arena *arena, void *fields,
+                Complaints *complaints);
+// The same, but false means that the program should exit with *status: the help was printed (0), or the
+// complaints were (2).
 bool flags_parse(const Command *command, int argc, char **argv, Arena *arena, void *fields, int *status);
 
 // Prints a complaint about the command line, for rules that span flags. Returns the exit status.

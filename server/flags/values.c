@@ -80,15 +80,20 @@ bool flag_store(const Flag *flag, const char *text, Arena *arena, void *field, E
     case FLAG_TEXT:
         *(const char **)field = text;
         break;
-    case FLAG_CHOICE:
-        *(int *)field = word_index(flag->choices, str_from(text));
-        return *(int *)field >= 0 || error_set(error, "the choices are: %s", flag->choices);
+    case FLAG_CHOICE: {
+        int index = word_index(flag->choices, str_from(text));
+        if (index < 0) return error_set(error, "the choices are: %s", flag->choices);
+        *(int *)field = index;
+        break;
+    }
     case FLAG_LIST:
         list_append(arena, field, text);
         break;
     case FLAG_OBJECT: {
-        const Json *object = *(const Json **)field = json_parse(arena, str_from(text), error);
-        return object && (object->type == JSON_OBJECT || error_set(error, "it is not a JSON object"));
+        const Json *object = json_parse(arena, str_from(text), error);
+        if (!json_is(object, JSON_OBJECT)) return object && error_set(error, "it is not a JSON object");
+        *(const Json **)field = object;
+        break;
     }
     }
     return true;

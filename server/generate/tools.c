@@ -69,9 +69,9 @@ static ToolFormat choose_format(const Service *service, const Fields *body, bool
     if (format) return format;
     if (must_call) return TOOLS_LLAMA3; // plain JSON, which any model can be held to
     field_refuse(body, "tools",
-                 "cannot be used: no parser reads the calls of this model's chat template. Start the server "
-                 "with a --tool-call-parser that fits, or set tool_choice to \"required\", a function or "
-                 "\"none\"");
+                 "cannot be used: no parser reads the calls of this model's chat template. Set tool_choice "
+                 "to \"required\", a function or \"none\". A --tool-call-parser helps only a model that "
+                 "writes the calls of Hermes, Llama 3, Qwen3-Coder or DeepSeek");
     return TOOLS_NONE;
 }
 

@@ -18,10 +18,10 @@ typedef struct {
 
 // Rows for a table of flags whose struct has NodeFlags at that offset.
 #define NODE_FLAG_ROWS(at)                                                                                   \
-    NODE_FLAG(at, "--nnodes", FLAG_INTEGER, options.count, .low = 1, .high = MAX_GPUS,                       \
+    NODE_FLAG(at, "--nnodes -n", FLAG_INTEGER, options.count, .low = 1, .high = MAX_GPUS,                    \
               .help = "How many launched processes share the ranks. By default what torchrun, mpirun or "    \
                       "srun says, or 1."),                                                                   \
-        NODE_FLAG(at, "--node-rank", FLAG_INTEGER, options.rank, .high = MAX_GPUS - 1,                       \
+        NODE_FLAG(at, "--node-rank -r", FLAG_INTEGER, options.rank, .high = MAX_GPUS - 1,                    \
                   .help = "Which of them this is. The others connect to node 0, and need its "               \
                           "LOCKSTEP_CLUSTER_KEY."),                                                          \
         NODE_FLAG(at, "--master-addr", FLAG_TEXT, options.address,                                           \

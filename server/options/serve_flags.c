@@ -4,6 +4,9 @@
 
 #define FIELD(name) offsetof(ServeOptions, name)
 
+#define OWN_KERNELS "It only chooses a kernel, and lockstep has its own."
+#define LACKED "It is a vLLM flag that lockstep lacks; leave it out."
+
 static const Flag flags[] = {
     {"--model --model-path", FLAG_TEXT, FIELD(model),
      .help = "A Hugging Face model's folder or hub name; the same as MODEL."},
@@ -88,6 +91,7 @@ static const Flag flags[] = {
      .help = "fp8 and fp8_e4m3 keep the KV cache in 8 bits. The others mean bfloat16."},
     {"--load-format", FLAG_CHOICE, FIELD(load_format), .preset = "auto",
      .choices = "auto safetensors dummy fastsafetensors runai_streamer",
+     .remedy = "leave it out, and Hugging Face's safetensors files are read",
      .help = "Where weights come from; dummy makes random ones, and needs only config.json. The others all "
              "read safetensors."},
     {"--seed --random-seed", FLAG_SEED, FIELD(engine.seed),
@@ -132,8 +136,8 @@ static const Flag flags[] = {
      .help = "The format of the model's tool calls: hermes, llama3_json, qwen3_coder, qwen3_xml, deepseek_v3 "
              "or deepseek_v31, or SGLang's name for one. By default, what the chat template shows."},
 
-    {"--gpu-memory-utilization --mem-fraction-static", FLAG_NUMBER, FIELD(engine.gpu_memory_utilization),
-     .preset = "0.92", .low = 0.001, .high = 1,
+    {"--gpu-memory-utilization --device-memory-utilization --mem-fraction-static", FLAG_NUMBER,
+     FIELD(engine.gpu_memory_utilization), .preset = "0.92", .low = 0.001, .high = 1,
      .help = "The share of the GPU's memory for weights, working space and KV cache."},
     {"--dry-run", FLAG_SWITCH, FIELD(dry_run),
      .help = "Log the memory budget and exit, with status 1 if the model does not fit. It needs only "
@@ -182,11 +186,12 @@ static const Flag flags[] = {
     {"--swap-space --preemption-mode", FLAG_TEXT, .use = FLAG_IGNORED,
      .help = "A preempted request is computed again, never swapped out."},
     {"--disable-log-requests --disable-uvicorn-access-log --enable-log-outputs --log-error-stack "
-     "--use-tqdm-on-load",
+     "--use-tqdm-on-load --enable-logging-iteration-details --jit-monitor-verbose "
+     "--aggregate-engine-logging --enable-log-deltas",
      FLAG_SWITCH, .use = FLAG_IGNORED, .help = "There is one plain log, with no prompts or replies in it."},
-    {"--uvicorn-log-level --log-level --log-level-http --max-log-len --log-config-file --decode-log-interval "
-     "--disable-access-log-for-endpoints",
-     FLAG_TEXT, .use = FLAG_IGNORED, .help = "There is one plain log, with no prompts or replies in it."},
+    {"--uvicorn-log-level --log-level --log-level-http --max-log-len --log-config-file "
+     "--decode-log-interval --disable-access-log-for-endpoints --logging-config --jit-monitor-mode",
+     FLAG_OBJECT, .use = FLAG_IGNORED, .help = "There is one plain log, with no prompts or replies in it."},
     {"--enable-request-id-headers", FLAG_SWITCH, .use = FLAG_IGNORED, .help = "A reply's id is in its body."},
     {"--enable-server-load-tracking", FLAG_SWITCH, .use = FLAG_IGNORED,
      .help = "There is no /load; see /metrics."},
@@ -199,7 +204,10 @@ static const Flag flags[] = {
      .help = "One front process deals out the requests, and each node starts its own workers."},
     {"--attention-backend --sampling-backend --guided-decoding-backend --grammar-backend "
      "--structured-outputs-config.backend --model-impl --prefix-caching-hash-algo "
-     "--safetensors-load-strategy --model-loader-extra-config",
+     "--safetensors-load-strategy --model-loader-extra-config --renderer-num-workers "
+     "--safetensors-prefetch-num-threads --safetensors-prefetch-block-size --pt-load-map-location "
+     "--cpu-distributed-timeout-seconds --all2all-timeout-seconds --dp-sync-interval --mamba-block-size "
+     "--async-scheduling-depth",
      FLAG_TEXT, .use = FLAG_IGNORED, .help = "lockstep has one way of doing that."},
     {"--compilation-config -cc --attention-config -ac --kernel-config --optimization-level -O "
      "--performance-mode --max-seq-len-to-capture --max-cudagraph-capture-size --cuda-graph-max-bs",
@@ -209,7 +217,10 @@ static const Flag flags[] = {
     {"-O0 -O1 -O2 -O3 --enable-torch-compile --disable-cascade-attn --enable-flashinfer-autotune "
      "--enable-p2p-check --numa-bind --use-v2-block-manager --disable-async-output-proc "
      "--disable-frontend-multiprocessing --disable-hybrid-kv-cache-manager --disable-overlap-schedule "
-     "--disable-fastapi-docs --skip-server-warmup --worker-use-ray",
+     "--disable-fastapi-docs --skip-server-warmup --worker-use-ray --enable-cumem-allocator "
+     "--shuffle-safetensors-files --enable-ep-weight-filter --disable-nccl-for-dp-synchronization "
+     "--swa-bounded-replay --enable-mamba-shared-prefix-checkpoint --scheduler-reserve-full-isl "
+     "--fail-on-environ-validation --enable-offline-docs --allow-deprecated-quantization",
      FLAG_SWITCH, .use = FLAG_IGNORED,
      .help = "It sets a part of vLLM or SGLang that lockstep does its own way."},
     {"--num-scheduler-steps --max-num-partial-prefills --max-long-partial-prefills "
@@ -218,10 +229,24 @@ static const Flag flags[] = {
      .help =
          "Only --max-num-seqs and --max-num-batched-tokens shape a step, and tokens are sent as they come."},
     {"--limit-mm-per-prompt --mm-processor-kwargs --mm-processor-cache-gb --allowed-local-media-path "
-     "--mm-encoder-tp-mode --mm-processor-cache-type --media-io-kwargs",
+     "--mm-encoder-tp-mode --mm-processor-cache-type --media-io-kwargs --mm-hasher-algorithm "
+     "--mm-shm-cache-max-object-size-mb --mm-shm-cache-buffer-name --mm-encoder-attn-backend "
+     "--mm-encoder-attn-dtype --mm-encoder-fp8-scale-path --mm-encoder-fp8-scale-save-path "
+     "--mm-encoder-fp8-scale-save-margin --video-pruning-rate --video-pruning-method --mm-tensor-ipc "
+     "--mm-processor-device --mm-ipc-gpu-memory-gb --encoder-cache-size --mm-tensor-refs-config",
      FLAG_OBJECT, .use = FLAG_IGNORED, .help = "Only text is served."},
-    {"--language-model-only --skip-mm-profiling --disable-mm-preprocessor-cache", FLAG_SWITCH,
-     .use = FLAG_IGNORED, .help = "Only text is served."},
+    {"--language-model-only --skip-mm-profiling --disable-mm-preprocessor-cache --enable-shm-tensor-arena "
+     "--mm-encoder-fp8-scale-save-every-wrap --interleave-mm-strings --mm-device-do-normalize "
+     "--disable-chunked-mm-input --trust-request-mm-kwargs",
+     FLAG_SWITCH, .use = FLAG_IGNORED, .help = "Only text is served."},
+    {"--allowed-media-domains", FLAG_LIST, .use = FLAG_IGNORED, .help = "Only text is served."},
+    {"--enable-hc-sp --enable-batch-sharded-sampling --use-replayssm "
+     "--monokernel --enable-flash-late-interaction",
+     FLAG_SWITCH, .use = FLAG_IGNORED, .help = OWN_KERNELS},
+    {"--mamba-backend --mamba-ssu-algorithm --mamba-prefill-backend --dcp-comm-backend --all2all-backend "
+     "--replayssm-buffer-len --ir-op-priority --moe-backend --linear-backend --sparse-indexer-topk-backend "
+     "--gdn-prefill-backend --kda-prefill-backend --kda-decode-backend",
+     FLAG_OBJECT, .use = FLAG_IGNORED, .help = OWN_KERNELS},
 
     {"--expert-parallel-size --ep-size --ep", FLAG_TEXT, .use = FLAG_REFUSED, .neutral = "1",
      .help = "Use --enable-expert-parallel, which shares out the experts among the -tp ranks."},
@@ -238,7 +263,7 @@ static const Flag flags[] = {
      .help = "The weights and the KV cache stay on the device."},
     {"--enable-lora", FLAG_SWITCH, .use = FLAG_REFUSED,
      .help = "Merge the adapter into the model's weights."},
-    {"--lora-modules --lora-paths --max-loras --max-lora-rank --max-cpu-loras --lora-dtype", FLAG_TEXT,
+    {"--lora-modules --lora-paths --max-loras --max-lora-rank --max-cpu-loras --lora-dtype", FLAG_LIST,
      .use = FLAG_REFUSED, .help = "Merge the adapter into the model's weights."},
     {"--speculative-config -sc --speculative-model --num-speculative-tokens --speculative-algorithm "
      "--spec-method --spec-model --spec-tokens",
@@ -251,11 +276,11 @@ static const Flag flags[] = {
      .help = "An allowed origin may use every route and header."},
     {"--middleware --tool-parser-plugin --reasoning-parser-plugin --logits-processors --worker-cls "
      "--scheduler-cls",
-     FLAG_TEXT, .use = FLAG_REFUSED, .help = "lockstep runs no Python."},
+     FLAG_LIST, .use = FLAG_REFUSED, .help = "lockstep runs no Python."},
     {"--task --runner --convert", FLAG_TEXT, .use = FLAG_REFUSED, .neutral = "auto generate none",
      .help = "Only generation is served."},
     {"--tokenizer-mode --config-format", FLAG_TEXT, .use = FLAG_REFUSED, .neutral = "auto hf slow",
-     .help = "Only Hugging Face's tokenizer.json and config.json are read."},
+     .help = "Only Hugging Face's tokenizer.json and config.json are read; leave it out."},
     {"--chat-template-content-format", FLAG_TEXT, .use = FLAG_REFUSED, .neutral = "auto string",
      .help = "Content is a string, unless the chat template reads only a list of parts."},
     {"--scheduling-policy --schedule-policy", FLAG_TEXT, .use = FLAG_REFUSED, .neutral = "fcfs",
@@ -265,12 +290,53 @@ static const Flag flags[] = {
     {"--response-role", FLAG_TEXT, .use = FLAG_REFUSED, .neutral = "assistant",
      .help = "Replies are the assistant's."},
     {"--rope-theta", FLAG_TEXT, .use = FLAG_REFUSED, .help = "Use --hf-overrides.rope_theta."},
-    {"--disable-sliding-window --enable-sleep-mode --enable-prompt-embeds --trust-request-chat-template "
+    {"--device-ids", FLAG_TEXT, .use = FLAG_REFUSED,
+     .help = "Use --devices, or the variable CUDA_VISIBLE_DEVICES."},
+    {"--max-num-queued-reqs", FLAG_TEXT, .use = FLAG_REFUSED,
+     .help = "Use --max-queued-requests, which counts only those that wait."},
+    {"--enable-return-routed-experts --return-sampling-mask --use-fp64-gumbel --enable-trace-replay "
+     "--sleep-mode-offload-cudagraph --enable-nccl-comm-suspend --checkpoint-prepare-on-startup "
+     "--release-weight-page-cache --enable-mamba-cache-stochastic-rounding --dcp-q-replicate "
+     "--data-parallel-hybrid-lb -dph --data-parallel-external-lb -dpe "
+     "--data-parallel-multi-port-external-lb -dpm --enable-dbo --enable-elastic-ep "
+     "--ray-workers-use-nsight --enable-fault-tolerance --enable-extensible-kv-cache "
+     "--kv-sharing-fast-prefill --enable-mm-embeds --mm-encoder-only --enable-tower-connector-lora "
+     "--fully-sharded-loras --enable-lora-embedding-modules --specialize-active-lora "
+     "--enable-mixed-moe-lora-format --enable-moe-shared-loras --kv-cache-metrics --cudagraph-metrics "
+     "--enable-layerwise-nvtx-tracing --enable-mfu-metrics --long-prefill-token-threshold-adaptive "
+     "--enable-prefill-hold --grpc --enable-prompt-token-ids --enable-per-request-metrics "
+     "--cohere-is-reasoning-model --tokens-only --enable-scale-out --disable-sliding-window "
+     "--enable-sleep-mode --enable-prompt-embeds --trust-request-chat-template "
      "--exclude-tools-when-tool-choice-none",
-     FLAG_SWITCH, .use = FLAG_REFUSED, .help = "That is not built; leave it out."},
-    {"--structured-outputs-config --reasoning-config --kv-transfer-config --kv-events-config "
-     "--otlp-traces-endpoint --hf-config-path",
-     FLAG_OBJECT, .use = FLAG_REFUSED, .help = "That is not built; leave it out."},
+     FLAG_SWITCH, .use = FLAG_REFUSED, .help = LACKED},
+    {"--sleep-preserve-parameter-names --masked-token-ids --numa-bind-nodes --numa-bind-cpus "
+     "--kv-cache-dtype-skip-layers --cpu-offload-params --offload-params --lora-target-modules "
+     "--collect-detailed-traces",
+     FLAG_LIST, .use = FLAG_REFUSED, .help = LACKED},
+    {"--quantization-config --model-class-overrides --pooler-config --sleep-mode-backend "
+     "--io-processor-plugin --mamba-cache-philox-rounds --dcp-kv-cache-interleave-size "
+     "--cp-kv-cache-interleave-size --data-parallel-coordinator-startup-timeout-seconds --ubatch-size "
+     "--elastic-ep-max-dp-size --dbo-decode-token-threshold --dbo-prefill-token-threshold --dbo-schedule "
+     "--eplb-config --expert-placement-strategy --worker-extension-cls --fault-tolerance-config "
+     "--prefix-cache-retention-interval --mamba-cache-dtype --mamba-ssm-cache-dtype --prefix-match-unit "
+     "--kv-offloading-backend --offload-backend --offload-group-size --offload-num-in-group "
+     "--offload-prefetch-step --max-expert-lora-rank --lora-split-k-reduction --default-mm-loras "
+     "--max-lora-cls-labels --show-hidden-metrics-for-version --per-request-spec-decode-metrics "
+     "--kv-cache-metrics-sample --custom-histogram-buckets --max-num-scheduled-tokens "
+     "--max-num-active-seqs --max-num-inflight-kv-loads --max-async-kv-loads-per-step "
+     "--max-num-queued-tokens --pp-microbatch-min-tokens --watermark --prefill-schedule-interval "
+     "--prefill-hold-ttft-weight --prefill-hold-max-wait --cache-aware-admission-window "
+     "--cache-aware-admission-threshold --watermark-config --diffusion-config -dc --ec-events-config "
+     "--ec-transfer-config --ec-manager-config --engram-config --additional-config --aux-output-config "
+     "--profiler-config --watchdog-config --model-share-config --weight-transfer-config "
+     "--headless-client-handshake-address --reasoning-effort-map --tool-strict-level --tool-server "
+     "--sse-keep-alive-interval --cohere-format --anthropic-disabled-thinking-effort --fingerprint-mode "
+     "--fingerprint-value --max-tokenize-tokens --grpc-port --data-parallel-supervisor-port "
+     "--dp-supervisor-probe-interval-s --dp-supervisor-probe-timeout-s "
+     "--dp-supervisor-probe-failure-threshold --h11-max-incomplete-event-size --h11-max-header-count "
+     "--endpoint-plugin-stop-timeout --structured-outputs-config --reasoning-config --kv-transfer-config "
+     "--kv-events-config --otlp-traces-endpoint --hf-config-path",
+     FLAG_OBJECT, .use = FLAG_REFUSED, .help = LACKED},
 };
 
 const Command serve_command = {

@@ -9,6 +9,8 @@
 #include "base/log.h"
 #include "base/numbers.h"
 #include "base/utf8.h"
+#include "models/hub/hub.h"
+#include "models/model.h"
 
 #define NO_SEED UINT64_MAX
 
@@ -49,9 +51,6 @@ static bool clean_key(Arena *arena, const char *source, const char **key, Error 
 static bool settle_keys(Arena *arena, FlagList *keys, Error *error) {
     const char *source = keys->count ? "--api-key" : "VLLM_API_KEY", *variable = getenv("VLLM_API_KEY");
     if (!keys->count && variable) *keys = list_of_one(arena, variable);
-    if (!keys->count && keys->items)
-        log_warning(
-            "api-key is an empty list, so no key is valid; add one, or remove the line for an open server");
     for (size_t i = 0; i < keys->count; i++)
         if (!clean_key(arena, source, &keys->items[i], error)) return false;
     return true;
@@ -73,10 +72,8 @@ static const char *overrides_text(Arena *arena, const ServeOptions *options) {
     return overrides ? json_text(arena, overrides).data : NULL;
 }
 
-static bool settle_engine(Arena *arena, ServeOptions *options, Error *error) {
+static void settle_engine(Arena *arena, ServeOptions *options) {
     EngineOptions *engine = &options->engine;
-    if (engine->block_size & (engine->block_size - 1))
-        return error_set(error, "--block-size cannot be %d: it must be a power of two", engine->block_size);
     engine->dummy_weights = options->load_format == LOAD_DUMMY;
     engine->fp8_weights = options->quantization == QUANTIZATION_FP8;
     engine->fp8_cache = options->cache_dtype == CACHE_FP8 || options->cache_dtype == CACHE_FP8_E4M3;
@@ -87,49 +84,93 @@ static bool settle_engine(Arena *arena, ServeOptions *options, Error *error) {
     if (options->disable_radix_cache) engine->prefix_caching = false;
     const char *allowed = getenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN");
     engine->allow_long_sequences = allowed && (strcmp(allowed, "1") == 0 || strcasecmp(allowed, "true") == 0);
-    return nodes_settle(arena, &options->nodes, error) &&
-           nodes_share_ranks(arena, &options->nodes.options, engine, error);
 }
 
-static bool check_headless(const ServeOptions *options, Error *error) {
+static bool check_block_size(int size, Error *error) {
+    return !(size & (size - 1)) ||
+           error_set(error, "--block-size cannot be %d: it must be a power of two", size);
+}
+
+static bool check_dry_run(const ServeOptions *options, Error *error) {
+    if (options->device_memory && !options->dry_run)
+        return error_set(error, "--device-memory is only for --dry-run; see --gpu-memory-utilization");
+    return !options->dry_run || options->device_memory || options->engine.device.kind == DEVICE_CPU ||
+           error_set(error, "--dry-run needs each GPU's memory, as in --device-memory 80G, or --device cpu");
+}
+
+static bool settle_nodes(Arena *arena, ServeOptions *options, Error *error) {
+    if (!nodes_settle(arena, &options->nodes, error) ||
+        !nodes_share_ranks(arena, &options->nodes.options, &options->engine, error))
+        return false;
     return !options->headless || options->nodes.options.rank > 0 ||
            error_set(error, "--headless is for the nodes that follow node 0: add --nnodes and --node-rank, "
                             "or leave it out");
 }
 
-static bool settle_parsers(ServeOptions *options, Error *error) {
+static bool settle_reasoning(ServeOptions *options, Error *error) {
     if (!reasoning_format_named(options->reasoning_parser, &options->reasoning_format, error))
         return error_prefix(error, "--reasoning-parser");
     if (options->enable_reasoning) options->reasoning_format = REASONING_TAGGED;
+    return true;
+}
+
+static bool settle_tools(ServeOptions *options, Error *error) {
     return tool_format_named(options->tool_parser, &options->tool_format, error) ||
            error_prefix(error, "--tool-call-parser");
 }
 
-static bool settle(Arena *arena, ServeOptions *options, Error *error) {
-    if (!options->model || !*options->model)
-        return error_set(error, "name a model first: its folder, or its name on the Hugging Face hub");
-    if (options->device_memory && !options->dry_run)
-        return error_set(error, "--device-memory is only for --dry-run; see --gpu-memory-utilization");
-    if (options->dry_run && !options->device_memory && options->engine.device.kind != DEVICE_CPU)
-        return error_set(error,
-                         "--dry-run needs each GPU's memory, as in --device-memory 80G, or --device cpu");
-    if (!settle_keys(arena, &options->api_keys, error)) return false;
-    settle_names(arena, options);
-    return settle_engine(arena, options, error) && check_headless(options, error) &&
-           settle_parsers(options, error) && unpack_origins(arena, &options->allowed_origins, error);
+static void settle(Arena *arena, ServeOptions *options, Complaints *complaints) {
+    Error error;
+    settle_engine(arena, options);
+    if (!check_dry_run(options, &error)) complaints_add(complaints, &error);
+    if (!settle_keys(arena, &options->api_keys, &error)) complaints_add(complaints, &error);
+    if (!check_block_size(options->engine.block_size, &error)) complaints_add(complaints, &error);
+    if (!settle_nodes(arena, options, &error)) complaints_add(complaints, &error);
+    if (!settle_reasoning(options, &error)) complaints_add(complaints, &error);
+    if (!settle_tools(options, &error)) complaints_add(complaints, &error);
+    if (!unpack_origins(arena, &options->allowed_origins, &error)) complaints_add(complaints, &error);
+}
+
+// As far as its small files tell.
+static bool check_model(Arena *arena, const ServeOptions *options, Error *error) {
+    if (!options->model || !*options->model) return true; // a wrong flag may have taken it as its value
+    const EngineOptions *engine = &options->engine;
+    const char *folder = hub_resolve(arena, options->model, options->revision, HUB_CONFIG, NULL, error);
+    Model *model = folder ? model_open(folder, engine->hf_overrides, WHOLE_MODEL, error) : NULL;
+    model_close(model);
+    return model;
+}
+
+// The model comes first, because if it cannot be served, mending the flags is wasted work.
+static int complain(Arena *arena, const ServeOptions *options, Complaints *of_flags) {
+    Complaints all = {0};
+    Error error;
+    if (!check_model(arena, options, &error)) complaints_add(&all, &error);
+    for (size_t i = 0; i < of_flags->count; i++) complaints_add(&all, &of_flags->items[i]);
+    free(of_flags->items);
+    return complaints_print(&serve_command, &all);
 }
 
 bool serve_options_parse(int argc, char **argv, Arena *arena, ServeOptions *options, int *status) {
     *options = (ServeOptions){.root_path = "", .engine.seed = NO_SEED, .nodes = NO_NODE_FLAGS};
-    if (!flags_parse(&serve_command, argc, argv, arena, options, status)) return false;
-    Error error;
-    if (!settle(arena, options, &error)) {
-        *status = flags_complain(&serve_command, "%s", error.message);
-        return false;
-    }
+    *status = 0;
+    Complaints complaints = {0};
+    if (!flags_read(&serve_command, argc, argv, arena, options, &complaints)) return false;
+    settle(arena, options, &complaints);
     // The hub's client reads its settings from the environment, and no thread has started yet.
     if (options->download_folder) setenv("HF_HUB_CACHE", options->download_folder, true);
     if (options->hub_token) setenv("HF_TOKEN", options->hub_token, true);
+    if (complaints.count) {
+        *status = complain(arena, options, &complaints);
+    } else if (!options->model || !*options->model) {
+        *status = flags_complain(&serve_command,
+                                 "name a model first: its folder, or its name on the Hugging Face hub");
+    }
+    if (*status) return false;
+    settle_names(arena, options);
+    if (!options->api_keys.count && options->api_keys.items)
+        log_warning(
+            "api-key is an empty list, so no key is valid; add one, or remove the line for an open server");
     if (options->dtype == DTYPE_FLOAT16 || options->dtype == DTYPE_HALF)
         log_warning(
             "--dtype asks for float16, but the model runs in bfloat16: the same memory, other rounding");

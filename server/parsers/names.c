@@ -33,26 +33,29 @@ static const Name tool_names[] = {
     {NULL, TOOLS_NONE},
 };
 
-// The table's last entry if the name is empty; NULL if it is unknown.
-static const Name *find(const Name *table, const char *name, Error *error) {
+// The table's last entry if the name is empty; NULL if it is unknown. `without` says what no name does.
+static const Name *find(const Name *table, const char *name, const char *without, Error *error) {
     const Name *entry = table;
     while (entry->name && !(name && strcmp(entry->name, name) == 0)) entry++;
     if (entry->name || !name || !*name) return entry;
     Buffer known = {0};
     for (entry = table; entry->name; entry++) buffer_printf(&known, known.size ? ", %s" : "%s", entry->name);
-    error_set(error, "there is no parser '%.60s'; choose one of %s", name, known.data);
+    error_set(error, "there is no parser '%.60s' in lockstep. Leave it out: %s. The parsers are %s", name,
+              without, known.data);
     buffer_free(&known);
     return NULL;
 }
 
 bool reasoning_format_named(const char *name, ReasoningFormat *format, Error *error) {
-    const Name *found = find(reasoning_names, name, error);
+    const Name *found = find(reasoning_names, name, "<think> is then found from the chat template", error);
     if (found) *format = (ReasoningFormat)found->format;
     return found;
 }
 
 bool tool_format_named(const char *name, ToolFormat *format, Error *error) {
-    const Name *found = find(tool_names, name, error);
+    const Name *found =
+        find(tool_names, name,
+             "the chat template then decides, and required or named calls work with any model", error);
     if (found) *format = (ToolFormat)found->format;
     return found;
 }
