@@ -10,6 +10,7 @@
 #include "engine/worker/runner.h"
 #include "models/hub/hub.h"
 #include "server/generate/generation.h"
+#include "server/mpirun.h"
 #include "server/routes.h"
 
 typedef struct {
@@ -21,12 +22,14 @@ typedef struct {
 
 static _Atomic(uv_async_t *) first_signal_bell; // NULL before the server is up, and once it is stopping
 static atomic_bool is_stopping;
-static atomic_int exit_status;
+static atomic_int exit_status, termination_count;
 
 // Nothing needs tidying: a download resumes, and the workers die with their parent.
 static void on_signal(int signal_number) {
     uv_async_t *bell = atomic_exchange(&first_signal_bell, NULL);
-    if (!bell && signal_number == SIGHUP && is_stopping) return; // the shell and the kernel each send one
+    // SIGHUP does not count, since the shell and the kernel each send one.
+    bool is_second = signal_number != SIGHUP && termination_count++ > 0;
+    if (!bell && is_stopping && !is_second) return;
     if (!bell) _exit(exit_status);
     is_stopping = true;
     uv_async_send(bell); // NOLINT(bugprone-signal-handler,cert-sig30-c): libuv promises that it is safe here
@@ -148,6 +151,7 @@ static bool plan_or_follow(const ServeOptions *options, Arena *arena, Error *err
 
 static int run(const ServeOptions *options, Arena *arena) {
     if (!options->dry_run) { // whose status of 0 would say that the model fits
+        shield_from_mpirun();
         signal(SIGINT, on_signal);
         signal(SIGTERM, on_signal);
         if (signal(SIGHUP, on_signal) == SIG_IGN) signal(SIGHUP, SIG_IGN); // as under nohup

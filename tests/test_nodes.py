@@ -77,11 +77,8 @@ def test_nodes_give_the_answers_of_one_process(model, group, count, flags):
     ("launcher", "layout"), [("torchrun", "-tp"), ("torchrun", "-pp"), ("mpirun", "-tp"), ("mpirun", "-pp")]
 )
 def test_launchers_start_the_nodes(model, group, device, launcher, layout):
-    if launcher == "mpirun" and not shutil.which("mpirun"):
-        pytest.skip("no mpirun")
     torchrun = f"-m torch.distributed.run --nproc-per-node=2 --master-port={group.port} --no-python"
-    mpirun = f"mpirun --allow-run-as-root --oversubscribe --bind-to none -n 2 -x MASTER_PORT={group.port}"
-    command = [sys.executable, *torchrun.split()] if launcher == "torchrun" else mpirun.split()
+    command = [sys.executable, *torchrun.split()] if launcher == "torchrun" else mpirun(group)
     on_gpu = device != CPU
     command += [LOCKSTEP, "serve", model, *device, layout, 2, "--port", 0]
     launched = group.launch(*command, LOCKSTEP_FAULTS="own-machine" * on_gpu)
@@ -90,14 +87,42 @@ def test_launchers_start_the_nodes(model, group, device, launcher, layout):
     assert ("go by NCCL" in launched.log) == on_gpu
     with serve(model, *(SMALL_GPU if on_gpu else CPU)) as one_rank:
         check_against_one_rank(launched, one_rank, 4)
-    [second] = [pid for pid in processes_marked(str(group.folder)) if is_second_node(pid)]
-    os.kill(second, signal.SIGKILL)
+    [worker] = workers_of_second_node(group)
+    os.kill(int(status_of(worker)["PPid"]), signal.SIGKILL)
     assert launched.process.wait(30) != 0 and "node 1 (" in launched.log.split("is lost")[0].splitlines()[-1]
 
 
-def is_second_node(pid):
-    settings = Path(f"/proc/{pid}/environ").read_text().split("\0")
-    return status_of(pid)["Name"] == "lockstep" and bool({"RANK=1", "OMPI_COMM_WORLD_RANK=1"} & set(settings))
+def mpirun(group):
+    if not shutil.which("mpirun"):
+        pytest.skip("no mpirun")
+    return (
+        f"mpirun --allow-run-as-root --oversubscribe --bind-to none -n 2 -x MASTER_PORT={group.port}".split()
+    )
+
+
+def workers_of_second_node(group):
+    return [
+        pid
+        for pid in processes_marked(str(group.folder))
+        if Path(f"/proc/{pid}/cmdline").read_text().endswith("\0worker\0")
+        and "1" in map(environment_of(pid).get, ("RANK", "OMPI_COMM_WORLD_RANK"))
+    ]
+
+
+def test_a_signal_to_mpirun_lets_requests_finish(model, group):
+    launched = group.launch(*mpirun(group), LOCKSTEP, "serve", model, *CPU, "-pp", 2, "--port", 0)
+    launched.wait_until_ready(120)
+    undisturbed = answer(launched)
+    with ThreadPoolExecutor() as pool:
+        [worker] = workers_of_second_node(group)
+        os.kill(worker, signal.SIGSTOP)
+        running = pool.submit(answer, launched)
+        wait_until(lambda: metric(launched, "num_requests_running") == 1)
+        launched.process.terminate()
+        launched.process.wait(30)  # by when it has sent SIGKILL
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(worker, signal.SIGCONT)
+        assert running.result() == undisturbed
 
 
 @pytest.mark.parametrize(
@@ -298,16 +323,19 @@ def test_the_requests_of_a_lost_machine_move_to_the_other(model, group):
     first.process.terminate()
 
 
-def test_a_signal_to_all_nodes_lets_requests_finish(model, group):
+@pytest.mark.parametrize("hangups", [0, 2])
+def test_a_signal_to_all_nodes_lets_requests_finish(model, group, hangups):
     first, second = group.serve(model, *CPU, "-pp", 2)
     with ThreadPoolExecutor() as pool:
         [worker] = workers_of(second)
         os.kill(worker, signal.SIGSTOP)
         running = pool.submit(answer, first)
         wait_until(lambda: metric(first, "num_requests_running") == 1)
-        second.process.terminate()
-        first.process.terminate()
-        time.sleep(2.5)  # longer than a node stays when it alone is told to stop
+        for ending in [signal.SIGHUP] * hangups + [signal.SIGTERM]:
+            second.process.send_signal(ending)
+            first.process.send_signal(ending)
+            time.sleep(0.1)
+        time.sleep(0 if hangups else 2.5)  # longer than a node stays when it alone is told to stop
         os.kill(worker, signal.SIGCONT)
         assert running.result()[-1]["finish_reason"] == "length"
     assert first.process.wait(30) == second.process.wait(30) == 0

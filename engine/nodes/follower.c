@@ -29,11 +29,12 @@ typedef struct {
     Error failure; // or empty
 } Follower;
 
-static volatile sig_atomic_t signals;
+static volatile sig_atomic_t is_signalled,
+    termination_count; // SIGHUP is no termination, as on the first node
 
 static void count_signal(int number) {
-    (void)number;
-    signals++;
+    is_signalled = true;
+    termination_count += number != SIGHUP;
 }
 
 // A worker can take seconds to give back its GPU, so all are killed before any is waited for.
@@ -137,12 +138,12 @@ bool follow_first_node(const NodeOptions *options, NodeFacts *own, const EngineO
     signal(SIGINT, count_signal);
     signal(SIGTERM, count_signal);
     if (signal(SIGHUP, count_signal) == SIG_IGN) signal(SIGHUP, SIG_IGN); // as under nohup
-    for (double leave_at = INFINITY; !follower.dismissed && signals < 2;) {
+    for (double leave_at = INFINITY; !follower.dismissed && termination_count < 2;) {
         take_turn(&follower);
-        if (signals && leave_at == INFINITY) leave_at = clock_seconds() + GRACE_SECONDS;
+        if (is_signalled && leave_at == INFINITY) leave_at = clock_seconds() + GRACE_SECONDS;
         if (clock_seconds() > leave_at && !follower.first_is_stopping) break;
         if (follower.dismissed || !wire_failure(&follower.wire)) continue;
-        if (!signals) error_set(&follower.failure, "node 0 is lost: %s", wire_failure(&follower.wire));
+        if (!is_signalled) error_set(&follower.failure, "node 0 is lost: %s", wire_failure(&follower.wire));
         break;
     }
     wire_close(&follower.wire, reason_to_leave(&follower));
