@@ -6,13 +6,46 @@
 
 #include "base/error.h"
 
-bool str_is_loosely(Str text, const char *word) {
-    for (size_t i = 0;; i++, word++) {
-        while (i < text.size && (text.data[i] == '_' || text.data[i] == '-')) i++;
-        while (*word == '_' || *word == '-') word++;
-        if (i == text.size || !*word) return i == text.size && !*word;
-        if (tolower((unsigned char)text.data[i]) != tolower((unsigned char)*word)) return false;
+enum { NO_LETTER = -1, SHORTEST_DISTINCT_WORD = 6 };
+
+// In lower case, and passing over underscores and hyphens.
+static int take_letter(Str *text) {
+    while (text->size) {
+        int letter = tolower((unsigned char)*text->data);
+        *text = str_after(*text, 1);
+        if (letter != '_' && letter != '-') return letter;
     }
+    return NO_LETTER;
+}
+
+// Leaves each at its first letter that differs. Returns whether there is none.
+static bool skip_equal_letters(Str *a, Str *b) {
+    for (Str rest_a = *a, rest_b = *b;; *a = rest_a, *b = rest_b) {
+        int letter = take_letter(&rest_a);
+        if (letter != take_letter(&rest_b)) return false;
+        if (letter == NO_LETTER) return true;
+    }
+}
+
+static bool have_equal_letters(Str a, Str b) {
+    return skip_equal_letters(&a, &b);
+}
+
+bool str_is_loosely(Str text, const char *word) {
+    return have_equal_letters(text, str_from(word));
+}
+
+bool str_resembles(Str text, const char *word) {
+    Str meant = str_from(word);
+    if (skip_equal_letters(&text, &meant)) return true;
+    if (strlen(word) < SHORTEST_DISTINCT_WORD) return false;
+    Str text_rest = text, meant_rest = meant;
+    int given = take_letter(&text_rest), wanted = take_letter(&meant_rest);
+    if (have_equal_letters(text_rest, meant_rest) || have_equal_letters(text_rest, meant) ||
+        have_equal_letters(text, meant_rest))
+        return true;
+    return take_letter(&text_rest) == wanted && take_letter(&meant_rest) == given &&
+           have_equal_letters(text_rest, meant_rest);
 }
 
 ptrdiff_t str_find(Str text, Str needle) {

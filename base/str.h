@@ -46,6 +46,9 @@ static inline bool str_ends_with(Str text, Str suffix) {
 
 // Whether they differ only in case, underscores and hyphens, as maxTokens and max_tokens do.
 bool str_is_loosely(Str text, const char *word);
+// Whether the text is the word, or was meant to be: it is loosely so, or has one letter wrong, spare, missing
+// or swapped. A word of under six letters is too close to others for the latter.
+bool str_resembles(Str text, const char *word);
 // The offset of the first match, or -1. Linear time.
 ptrdiff_t str_find(Str text, Str needle);
 // Without the spaces, tabs and line breaks at its ends.

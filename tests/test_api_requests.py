@@ -224,6 +224,13 @@ BAD_VALUES = {
     "max_new_tokens": [3],
     "maxTokens": [3],
     "Temperature": [0],
+    "temprature": [0],
+    "max_tokesn": [3],
+    "presense_penalty": [1],
+    "response_formats": [{"type": "json_object"}],
+    "sampling_seed": [1],
+    "sequence_bias": [[[[1], 2]]],
+    "images": [["aGk="]],
     "stop_sequences": [["a"]],
     "guided_decoding": [{"choice": ["a"]}],
     "extra_body": [{"top_k": 1}],
@@ -299,9 +306,29 @@ def test_a_bad_prompt_is_refused(server):
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "g"}}}, "tool_choice.function.name"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [1], "tool_choice": "none"}, "tools[0]"),
-        ({"tools": [{"function": {"name": "f", "input_schema": {}}}]}, "tools[0].function.input_schema"),
+        (
+            {"tools": [{"function": {"name": "f", "input_schema": {"type": "object"}}}]},
+            "tools[0].function.input_schema",
+        ),
         ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "messages[0].function_call"),
         ({"messages": [{"role": "assistant", "content": "a", "prefix": True}]}, "messages[0].prefix"),
+        (
+            {"tools": [{"function": {"name": "f", "paramters": {"type": "object"}}}]},
+            "tools[0].function.paramters",
+        ),
+        ({"messages": [{"role": "user", "contnet": "a"}]}, "messages[0].contnet"),
+        ({"messages": [{"role": "user", "parts": [{"text": "a"}]}]}, "messages[0].parts"),
+        ({"messages": [{"role": "user", "content": "a", "images": ["aGk="]}]}, "messages[0].images"),
+        ({"messages": [{"role": "assistant", "toolCalls": [tool_call("{}")]}]}, "messages[0].toolCalls"),
+        (
+            {
+                "messages": [
+                    {"role": "assistant", "tool_calls": [{"function": {"name": "f", "args": {"a": 1}}}]}
+                ]
+            },
+            "messages[0].tool_calls[0].function.args",
+        ),
+        ({"documents": [{"text": "a"}]}, "documents"),
         ({"stop": ["a"], "stop_sequences": ["b"]}, "stop_sequences"),
         ({"system": "Be brief."}, "system"),
         ({"thinking": {"type": "enabled", "budget_tokens": 9}}, "thinking.budget_tokens"),

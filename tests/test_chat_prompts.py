@@ -99,6 +99,17 @@ def test_instructions_move_only_where_the_template_needs_it(model, template, tur
     assert prompt == "".join(f"<|im_start|>{turn}<|im_end|>\n" for turn in turns) + "<|im_start|>assistant\n"
 
 
+def test_a_message_that_the_template_would_drop_is_refused(model):
+    template = (
+        "{% for message in messages if message.role in ['user', 'assistant', 'tool'] %}{{ message.content }}"
+    )
+    with serve(model, *CPU, "--chat-template", template + "{% endfor %}") as server:
+        assert rendered(server, list(map(say, ["developer", "user", "tool"], "ABC"))) == "A\n\nBC"
+        for role in "function", "human", "User":
+            error = refusal(server, "/v1/chat/completions", messages=[*HELLO, say(role, "A")])
+            assert error["param"] == "messages[1].role" and role in error["message"]
+
+
 @pytest.mark.parametrize(
     "name", ["gpt-oss-120b", "SmolLM3-3B", "gemma-2-9b-it", "gemma-3-4b-it", "Mistral-7B-Instruct-v0.3"]
 )

@@ -165,6 +165,7 @@ def test_an_unsupported_keyword_is_named(client, keyword):
         ({"guided_json": {"name": "answer", "schema": BRIEF}}, "guided_json"),
         ({"guided_json": BRIEF["properties"]}, "guided_json"),
         ({"guided_json": {"type": "string", "max_length": 3}}, "guided_json"),
+        ({"guided_json": {"type": "string", "maxLenght": 3}}, "guided_json"),
         ({"response_format": format_of(BRIEF) | {"type": "text"}}, "response_format.type"),
         ({"response_format": {"type": "yaml"}}, "response_format.type"),
     ],

@@ -33,7 +33,15 @@ RoleStyle role_style_of(const ChatTemplate *template) {
     style.lacks_second = !SHOWS_ALL(template, "system", other, "user");
     style.lacks_later = !SHOWS_ALL(template, "user", "assistant", "system", "user") ||
                         !SHOWS_ALL(template, "user", "assistant", other, "user");
+    style.lacks_others = !SHOWS_ALL(template, "user", "unheard_of", "user") &&
+                         !SHOWS_ALL(template, "user", "assistant", "unheard_of");
     return style;
+}
+
+bool role_is_lost(const ChatTemplate *template, const RoleStyle *style, Str role) {
+    bool is_usual = str_is(role, "system") || str_is(role, "developer") || str_is(role, "user") ||
+                    str_is(role, "assistant");
+    return style->lacks_others && !is_usual && !chat_template_mentions(template, role.data);
 }
 
 static bool has_role(const Json *message, const char *role) {

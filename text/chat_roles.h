@@ -9,8 +9,11 @@ typedef struct {
     bool lacks_system; // even as the first message
     bool lacks_second; // after another at the start
     bool lacks_later;  // after the conversation has begun
+    bool lacks_others; // it shows only the roles that it names
 } RoleStyle;
 
 RoleStyle role_style_of(const ChatTemplate *template);
+// Whether the template would drop or refuse a message of this role, even after roles_fit. A NUL follows it.
+bool role_is_lost(const ChatTemplate *template, const RoleStyle *style, Str role);
 // The messages are objects whose `role` and `content` are strings. The result lives in the arena.
 Json roles_fit(Arena *arena, const RoleStyle *style, Json messages);

@@ -6,6 +6,7 @@
 
 #include "base/json_values.h"
 #include "base/numbers.h"
+#include "server/generate/foreign_fields.h"
 #include "server/parsers/parser.h"
 #include "text/chat_mask.h"
 
@@ -60,6 +61,7 @@ static Json clean_tool_call(const Fields *call, const ToolStyle *style) {
     if (!field_required(call, "function", JSON_OBJECT)) return (Json){0};
     Fields function = field_object(call, "function");
     field_required(&function, "name", JSON_STRING);
+    foreign_member_check(&function, "arguments", (const char *const[]){"args", "input", "parameters", NULL});
     const Json *cleaned =
         json_with(call->arena, function.object, "arguments", clean_arguments(&function, style));
     return *json_with(call->arena, with_fitting_id(call->arena, call->object, "id", style), "function",
@@ -108,6 +110,11 @@ static Json clean_message(const Fields *message, const ToolStyle *style, bool co
     field_required(message, "role", JSON_STRING);
     if (json_get(message->object, "function_call"))
         field_refuse(message, "function_call", "is not supported; use tool_calls");
+    if (json_count(json_get(message->object, "images")))
+        field_refuse(message, "images", "is not supported; only text is served");
+    foreign_member_check(message, "content",
+                         (const char *const[]){"message", "parts", "text", "value", NULL});
+    foreign_member_check(message, "tool_calls", NULL);
     static const char *const prefills[] = {"prefix", "partial"};
     for (size_t i = 0; i < COUNT_OF(prefills); i++) {
         if (field_bool(message, prefills[i], false) && !continues)
@@ -198,14 +205,40 @@ static const Json *read_variables(const Service *service, const Fields *body) {
     return json_merge(body->arena, variables, field_of_type(body, "chat_template_kwargs", JSON_OBJECT));
 }
 
-static bool is_the_same_without_tools(const ChatTemplate *template, Conversation conversation, Str text) {
-    conversation.tools = NULL;
+static bool renders_as(const ChatTemplate *template, Conversation conversation, Str text) {
     Buffer bare = {0};
     Error ignored;
     bool same =
         chat_template_render(template, &conversation, &bare, &ignored) && str_equal(buffer_str(&bare), text);
     buffer_free(&bare);
     return same;
+}
+
+static bool drops_tools(const ChatTemplate *template, Conversation conversation, Str text) {
+    if (!conversation.tools) return false;
+    conversation.tools = NULL;
+    return renders_as(template, conversation, text);
+}
+
+static bool check_documents(const ChatTemplate *template, const Fields *body, Conversation conversation,
+                            Str text) {
+    if (!json_count(json_get(body->object, "documents"))) return true;
+    conversation.variables =
+        json_with(body->arena, conversation.variables, "documents", (Json){.type = JSON_NULL});
+    return !renders_as(template, conversation, text) ||
+           field_refuse(body, "documents",
+                        "would be dropped: this model's chat template does not show them to the model. Put "
+                        "them in a message");
+}
+
+static void check_roles(const Service *service, const Fields *body, const Json *messages) {
+    for (size_t i = 0; i < messages->count && !body->refusal->status; i++) {
+        Str role = json_string(json_get(&messages->items[i], "role"));
+        if (!role_is_lost(service->chat_template, &service->role_style, role)) continue;
+        Fields message = field_item(body, "messages", &json_get(body->object, "messages")->items[i]);
+        field_refuse(&message, "role",
+                     "is '%.40s', which this model's chat template does not show to the model", role.data);
+    }
 }
 
 bool chat_render(const Service *service, const Fields *body, ChatPrompt *prompt) {
@@ -216,6 +249,7 @@ bool chat_render(const Service *service, const Fields *body, ChatPrompt *prompt)
             service->tokenizer ? "chat template" : "tokenizer",
             service->tokenizer ? "--chat-template" : "--tokenizer");
     Json messages = read_messages(body, &service->tool_style);
+    check_roles(service, body, &messages);
     Conversation conversation = {.messages = &messages, .now = time(NULL)};
     conversation.tools = read_tools(body);
     conversation.variables = read_variables(service, body);
@@ -241,7 +275,6 @@ bool chat_render(const Service *service, const Fields *body, ChatPrompt *prompt)
     if (!ok || !chat_mask(body->arena, service->chat_template, service->tokenizer, conversation,
                           is_reply_marker, prompt->text, &prompt->mask, &error))
         return field_refuse(body, "messages", "cannot be rendered: %s", error.message);
-    prompt->drops_tools =
-        conversation.tools && is_the_same_without_tools(service->chat_template, conversation, prompt->text);
-    return true;
+    prompt->drops_tools = drops_tools(service->chat_template, conversation, prompt->text);
+    return check_documents(service->chat_template, body, conversation, prompt->text);
 }

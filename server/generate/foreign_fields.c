@@ -37,6 +37,7 @@ static const struct {
     // SGLang's.
     {"custom_logit_processor", NULL},
     {"ebnf", "\"\""},
+    {"image_data", "[]"},
     {"lora_path", NULL},
     {"no_stop_trim", "false"},
     {"return_hidden_states", "false"},
@@ -44,22 +45,29 @@ static const struct {
     // Those of transformers, llama.cpp and their kin.
     {"bad_words_ids", "[]"},
     {"banned_strings", "[]"},
+    {"begin_suppress_tokens", "[]"},
     {"dry_multiplier", "0"},
     {"dynatemp_range", "0"},
+    {"encoder_repetition_penalty", "1"},
     {"epsilon_cutoff", "0"},
     {"eta_cutoff", "0"},
+    {"force_words_ids", "[]"},
     {"grammar", "\"\""},
     {"guidance_scale", "1"},
+    {"images", "[]"},
+    {"lora", "[]"},
     {"mirostat", "0"},
     {"mirostat_mode", "0"},
     {"no_repeat_ngram_size", "0"},
     {"num_beams", "1"},
     {"penalty_alpha", "0"},
+    {"sequence_bias", "[]"},
     {"suppress_tokens", "[]"},
     {"tfs", "1"},
     {"tfs_z", "1"},
     {"thinking_budget", "-1"},
     {"top_a", "0"},
+    {"top_n_sigma", "-1"},
     {"typical_p", "1"},
     {"xtc_probability", "0"},
 };
@@ -83,10 +91,14 @@ static const struct {
     {"stop_sequences", "stop"},
     {"stop_strings", "stop"},
     {"stop_words", "stop"},
+    {"stops", "stop"},
+    {"stop_tokens", "stop_token_ids"},
     {"stopping_strings", "stop"},
     {"eos_token_id", "stop_token_ids"},
     {"num_return_sequences", "n"},
     {"random_seed", "seed"},
+    {"sampling_seed", "seed"},
+    {"tool", "tools"},
     {"repeat_penalty", "repetition_penalty"},
     {"temp", "temperature"},
     {"guided_decoding", "structured_outputs"},
@@ -102,7 +114,7 @@ static const struct {
 static const char *const wrappers[] = {"extra_body", "generation_config", "model_kwargs",
                                        "options",    "parameters",        "sampling_params"};
 
-// The fields that are read, so that the likes of maxTokens can be told.
+// The fields that are read, so that the likes of maxTokens and temprature can be told.
 static const char *const known[] = {
     "add_generation_prompt",
     "add_special_tokens",
@@ -110,12 +122,16 @@ static const char *const known[] = {
     "cache_salt",
     "chat_template_kwargs",
     "continue_final_message",
+    "do_sample",
+    "documents",
+    "echo",
     "enable_thinking",
     "frequency_penalty",
     "guided_choice",
     "guided_json",
     "guided_regex",
     "ignore_eos",
+    "include_reasoning",
     "include_stop_str_in_output",
     "json_schema",
     "logit_bias",
@@ -127,9 +143,11 @@ static const char *const known[] = {
     "parallel_tool_calls",
     "presence_penalty",
     "reasoning_effort",
+    "regex",
     "repetition_penalty",
     "response_format",
     "seed",
+    "separate_reasoning",
     "skip_special_tokens",
     "stop",
     "stop_token_ids",
@@ -195,7 +213,7 @@ static void check_member(const Fields *body, const Json *member, bool chat) {
                          neutral ? neutral : "null");
     }
     for (size_t i = 0; i < COUNT_OF(known); i++) {
-        if (str_is_loosely(member->key, known[i]) && !str_is(member->key, known[i]))
+        if (str_resembles(member->key, known[i]) && !str_is(member->key, known[i]))
             check_misnamed(body, member, known[i]);
     }
     if (is_empty(member)) return;
@@ -220,5 +238,16 @@ void foreign_fields_check(const Fields *body, bool chat) {
     }
     JSON_FOR_EACH (member, body->object) {
         if (member->type != JSON_NULL) check_member(body, member, chat);
+    }
+}
+
+void foreign_member_check(const Fields *fields, const char *meant, const char *const *other_names) {
+    if (json_get(fields->object, meant)) return;
+    JSON_FOR_EACH (member, fields->object) {
+        if (member->type == JSON_NULL || is_empty(member)) continue;
+        bool is_misnamed = str_resembles(member->key, meant);
+        for (const char *const *name = other_names; name && *name; name++)
+            is_misnamed |= str_is_loosely(member->key, *name);
+        if (is_misnamed) field_refuse(fields, member->key.data, "is not a field; use %s", meant);
     }
 }

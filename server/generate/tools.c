@@ -1,6 +1,7 @@
 #include "server/generate/tools.h"
 
 #include "base/json_values.h"
+#include "server/generate/foreign_fields.h"
 
 enum { MAX_NAME_SIZE = 256 };
 
@@ -20,8 +21,8 @@ static Fields read_function(const Fields *tool) {
     if (!is_name(field_string(&function, "name")))
         field_refuse(&function, "name", "must be 1 to %d bytes on one line", MAX_NAME_SIZE);
     field_of_type(&function, "parameters", JSON_OBJECT);
-    if (json_get(function.object, "input_schema") && !json_get(function.object, "parameters"))
-        field_refuse(&function, "input_schema", "is not a field; use parameters");
+    static const char *const other_names[] = {"input_schema", "args_schema", "schema", "params", NULL};
+    foreign_member_check(&function, "parameters", other_names);
     return function;
 }
 

@@ -183,7 +183,7 @@ static const Json *resolve(SchemaCompiler *schema, Str reference) {
 static void check_keyword(SchemaCompiler *schema, Demands *demands, const Json *clause, const Json *member) {
     if (member->type == JSON_NULL && !str_is(member->key, "const")) return;
     for (const Keyword *keyword = keywords; keyword < keywords + COUNT_OF(keywords); keyword++) {
-        if (!str_is_loosely(member->key, keyword->name)) continue;
+        if (!str_resembles(member->key, keyword->name)) continue;
         if (!str_is(member->key, keyword->name)) {
             compiler_fail(schema->compiler, "%.*s is no keyword: write %s",
                           (int)MIN(member->key.size, QUOTED_SIZE), member->key.data, keyword->name);
