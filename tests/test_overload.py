@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from api_support import (
@@ -147,6 +148,23 @@ def test_the_queue_counts_a_requests_own_choices(model):
             wait_until(lambda: metric(server, "num_requests_running") == 1)
             check_busy(call(server, "POST", COMPLETIONS, json.dumps({"prompt": "\n", "n": 6})), "-requests")
             assert complete(server, "\n")["text"] == REPLY
+
+
+def test_the_loop_escapes_an_echo_only_as_it_is_read(server):
+    """Escaping it all at once would keep the loop from every other client."""
+    pid, text = server.process.pid, "\x01" * 60_000
+
+    def loop_nanoseconds():
+        return int(Path(f"/proc/{pid}/task/{pid}/schedstat").read_text().split()[0])
+
+    start = loop_nanoseconds()
+    with Wire(server, post({"prompt": text, "n": 128, "max_tokens": 0, "echo": True})) as wire:
+        headers = wire.response(has_body=False).headers
+        assert call(server, "GET", "/health").status == 200
+        unread = loop_nanoseconds() - start
+        choices = json.loads(wire.body(headers))["choices"]
+    assert [choice["text"] for choice in choices] == [text] * 128
+    assert unread < 0.75 * (loop_nanoseconds() - start)
 
 
 def test_many_biases_hold_up_nobody_else(tmp_path):

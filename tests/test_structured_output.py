@@ -172,3 +172,9 @@ def test_an_unsupported_keyword_is_named(client, keyword):
 )
 def test_a_bad_shape_is_refused_by_name_even_in_a_stream(server, fields, name):
     assert refusal(server, "/v1/chat/completions", messages=HELLO, stream=True, **fields)["param"] == name
+
+
+def test_a_stop_string_ends_a_constrained_answer(server):
+    reply = server.post("/v1/completions", prompt="a", regex="abc,def", stop="c,", min_tokens=1)
+    [choice] = reply["choices"]
+    assert (choice["text"], choice["finish_reason"], choice["stop_reason"]) == ("ab", "stop", "c,")

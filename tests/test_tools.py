@@ -337,6 +337,13 @@ def test_a_call_within_the_reasoning_is_returned(parser, ending):
 
 
 @pytest.mark.parametrize("parser", WRITTEN)
+def test_a_value_may_hold_the_tags_that_end_it(parser):
+    city = f"a</parameter>b</function></tool_call>```{END}c"
+    with speaker(one_call(parser).replace("Zürich", city), "--tool-call-parser", parser) as client:
+        assert decoded(chat(client, tools=TOOLS)) == [("weather", {"city": city, "days": 3})]
+
+
+@pytest.mark.parametrize("parser", WRITTEN)
 @pytest.mark.parametrize("special", [[], MARKERS], ids=["text", "special"])
 def test_a_strict_call_fits_its_schema_once_it_begins(parser, special):
     cities = ["Zürich", "Zug"]
