@@ -193,7 +193,8 @@ def test_large_requests_share_a_budget_of_memory(model):
     large = GREETING + b" " * 300_000
     copied = json.dumps({"prompt": "a" * 400, "n": 100, "max_tokens": 1})
     with serve(model, *CPU, "--max-queued-bytes", "200k") as server:
-        with Wire(server, post(ENDLESS | {"user": "a" * 150_000})):
+        with Wire(server, post(ENDLESS | {"user": "a" * 150_000, "stream": True})) as wire:
+            wait_until(lambda: has_answered(wire))  # it fits only alone, and not beside a reply of /metrics
             wait_until(lambda: metric(server, "num_requests_running") == 1)
             for body in large, copied:
                 check_busy(call(server, "POST", COMPLETIONS, body), "--max-queued-bytes")
