@@ -111,6 +111,11 @@ void buffer_append_char(Buffer *buffer, char c) {
     *buffer_extend(buffer, 1) = c;
 }
 
+void buffer_append_count(Buffer *buffer, size_t count) {
+    if (count >= 10) buffer_append_count(buffer, count / 10);
+    buffer_append_char(buffer, (char)('0' + count % 10));
+}
+
 void buffer_printf(Buffer *buffer, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);

@@ -67,6 +67,8 @@ typedef struct {
 char *buffer_extend(Buffer *buffer, size_t size);
 void buffer_append(Buffer *buffer, Str text);
 void buffer_append_char(Buffer *buffer, char c);
+// In decimal, at a fraction of printf's cost.
+void buffer_append_count(Buffer *buffer, size_t count);
 void buffer_printf(Buffer *buffer, const char *format, ...) __attribute__((format(printf, 2, 3)));
 void buffer_truncate(Buffer *buffer, size_t size);
 // Removes the first `size` bytes.

@@ -36,10 +36,14 @@ static bool is_key(Str guess, Str key) {
 
 static bool has_key(FlagList keys, const HttpRequest *request) {
     Str scheme = STR("Bearer "), header = buffer_str(&request->headers[HEADER_AUTHORIZATION]);
-    if (strncasecmp(header.data, scheme.data, scheme.size) != 0) return false;
+    bool is_bearer = strncasecmp(header.data, scheme.data, scheme.size) == 0;
+    Str bearer = is_bearer ? str_trim(str_after(header, scheme.size)) : STR("");
+    Str plain = buffer_str(&request->headers[HEADER_API_KEY]);
     bool found = false;
-    for (size_t i = 0; i < keys.count; i++)
-        found |= is_key(str_trim(str_after(header, scheme.size)), str_from(keys.items[i]));
+    for (size_t i = 0; i < keys.count; i++) {
+        found |= is_key(bearer, str_from(keys.items[i]));
+        found |= is_key(plain, str_from(keys.items[i]));
+    }
     return found;
 }
 
@@ -49,7 +53,8 @@ bool access_check_key(const ServeOptions *options, HttpConnection *connection, c
     http_add_header(connection, "WWW-Authenticate", STR("Bearer"));
     if (!options->api_keys.count)
         return refuse(refusal, 401, NULL, "Unauthorized: the server's api-key is an empty list.");
-    return refuse(refusal, 401, NULL, "Unauthorized: send the server's key as `Authorization: Bearer KEY`.");
+    return refuse(refusal, 401, NULL,
+                  "Unauthorized: send the server's key as `Authorization: Bearer KEY` or `x-api-key: KEY`.");
 }
 
 // Without any scheme, port or final dot.

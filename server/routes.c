@@ -1,5 +1,6 @@
 #include "server/routes.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 
 #include "base/clock.h"
@@ -14,6 +15,7 @@
 enum { LARGEST_BODY_ON_LOOP = 4096, LARGEST_SMALL_BODY = 256 << 10 };
 // Parsing takes some 200 bytes a value, however short its text.
 enum { MAX_BODY_VALUES = 4 << 20 };
+enum { LONGEST_LOGGED_ID = 128 };
 
 // A POST, from its body to its reply or to the start of its generation.
 typedef struct Call {
@@ -22,7 +24,8 @@ typedef struct Call {
     Buffer body;
     double arrived_at;
     Job job;
-    Holding holding; // until it becomes the request's
+    Holding holding;                       // until it becomes the request's
+    char client_id[LONGEST_LOGGED_ID + 1]; // its X-Request-Id, made safe for the log; may be empty
 
     // What comes of it: a refusal, else a request to generate, else a reply.
     Refusal refusal;
@@ -132,20 +135,30 @@ static void send_outcome(HttpConnection *connection, const Route *route, const R
     }
 }
 
-// Only numbers: even a refusal's message and field may quote the client's text.
+static void keep_client_id(Call *call, const HttpRequest *request) {
+    Str id = buffer_str(&request->headers[HEADER_REQUEST_ID]);
+    for (size_t i = 0; i < MIN(id.size, LONGEST_LOGGED_ID); i++) {
+        call->client_id[i] = id.data[i];
+        if (!isgraph((unsigned char)id.data[i])) call->client_id[i] = '?';
+    }
+}
+
+// Only numbers and ids: even a refusal's message and field may quote the client's text.
 static void log_call(const Call *call) {
     const Request *request = call->request;
+    const char *label = *call->client_id ? ", X-Request-Id " : "";
     if (!request) {
-        log_info("%s: status %d", call->route->path, call->refusal.status ? call->refusal.status : 200);
+        log_info("%s: status %d%s%s", call->route->path, call->refusal.status ? call->refusal.status : 200,
+                 label, call->client_id);
         return;
     }
     size_t tokens = 0;
     for (int i = 0; i < request->prompt_count; i++) tokens += request->prompts[i].tokens.count;
     log_info("%s: id %016" PRIx64
-             ", %zu prompt tokens, n %d, max_tokens %d, temperature %g, top_p %g, top_k %d%s",
+             ", %zu prompt tokens, n %d, max_tokens %d, temperature %g, top_p %g, top_k %d%s%s%s",
              call->route->path, request->id, tokens, request->n, request->prompts[0].max_tokens,
              request->sampling.temperature, request->sampling.top_p, request->sampling.top_k,
-             request->stream ? ", streamed" : "");
+             request->stream ? ", streamed" : "", label, call->client_id);
 }
 
 static void finish_call(void *context) {
@@ -179,6 +192,7 @@ static void start_call(Service *service, const Route *route, HttpConnection *con
                    .job = {connection, call, read_call, finish_call},
                    .holding.quota = &service->quota};
     request->body = (Buffer){0};
+    keep_client_id(call, request);
     size_t size = call->body.size;
     holding_reserve(&call->holding, sizeof *call + call->body.capacity);
     holding_resize(&call->holding, sizeof *call + call->body.capacity);
@@ -194,7 +208,8 @@ static void start_call(Service *service, const Route *route, HttpConnection *con
 }
 
 // The root may come before it, and a slash after it. NULL if there is none.
-static const Route *route_at(Str path, Str root) {
+static const Route *route_of(const Service *service, const HttpRequest *request) {
+    Str path = http_request_path(request), root = str_from(service->options->root_path);
     root.size -= str_ends_with(root, STR("/"));
     path.size -= str_ends_with(path, STR("/"));
     Str rest = str_starts_with(path, root) ? str_after(path, root.size) : path;
@@ -203,16 +218,15 @@ static const Route *route_at(Str path, Str root) {
     return NULL;
 }
 
-// NULL if the request is refused.
-static const Route *find_route(const Service *service, HttpConnection *connection, const HttpRequest *request,
-                               Refusal *refusal) {
+// False if the request is refused, as it is if the route is NULL.
+static bool check_route(const Service *service, const Route *route, HttpConnection *connection,
+                        const HttpRequest *request, Refusal *refusal) {
     Str path = http_request_path(request), encoding = buffer_str(&request->headers[HEADER_CONTENT_ENCODING]);
-    const Route *route = route_at(path, str_from(service->options->root_path));
     if (!(route && route->needs_no_key) && !access_check_key(service->options, connection, request, refusal))
-        return NULL;
+        return false;
     if (!(route && route->takes_any_host) &&
         !access_check_host(service->options, connection, request, refusal))
-        return NULL;
+        return false;
 
     bool gets = request->method == HTTP_GET || request->method == HTTP_HEAD;
     if (!route) {
@@ -228,36 +242,46 @@ static const Route *find_route(const Service *service, HttpConnection *connectio
         refuse(refusal, 415, NULL, "Content-Encoding %.40s is not supported; send the body plain.",
                encoding.data);
     }
-    return refusal->status ? NULL : route;
+    return !refusal->status;
+}
+
+static void echo_request_id(HttpConnection *connection, const HttpRequest *request) {
+    Str id = buffer_str(&request->headers[HEADER_REQUEST_ID]);
+    if (id.size) http_add_header(connection, "X-Request-Id", id);
 }
 
 // Only a POST that will be served has its body read.
 static void on_head(void *context, HttpConnection *connection, const HttpRequest *request) {
     Service *service = context;
     Refusal refusal = {0};
+    echo_request_id(connection, request);
     if (access_check_origin(service->options, connection, request, &refusal) &&
         request->method == HTTP_OPTIONS) {
         access_answer_preflight(connection, request); // browsers send no key with it
         return;
     }
-    const Route *route = refusal.status ? NULL : find_route(service, connection, request, &refusal);
-    if (route && !route->get) return;
+    const Route *route = route_of(service, request);
+    bool is_served = !refusal.status && check_route(service, route, connection, request, &refusal) && route;
+    if (is_served && !route->get) return;
     Buffer reply = {0};
-    if (route) route->get(service, &reply, &refusal);
+    if (is_served) route->get(service, &reply, &refusal);
     send_outcome(connection, route, &refusal, buffer_str(&reply));
     buffer_free(&reply);
 }
 
 static void on_request(void *context, HttpConnection *connection, HttpRequest *request) {
     Service *service = context;
+    const Route *route = route_of(service, request);
     if (!request->refusal_status) {
-        const Route *route = route_at(http_request_path(request), str_from(service->options->root_path));
         start_call(service, route, connection, request);
         return;
     }
     Refusal refusal = {.status = request->refusal_status, .error = request->refusal};
-    if (!request->head_accepted) access_check_origin(service->options, connection, request, &refusal);
-    send_refusal(NULL, &refusal, connection);
+    if (!request->head_accepted) {
+        echo_request_id(connection, request);
+        access_check_origin(service->options, connection, request, &refusal);
+    }
+    send_refusal(route, &refusal, connection);
 }
 
 HttpHandler routes_handler(Service *service) {

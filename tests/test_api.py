@@ -32,7 +32,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 @pytest.fixture(scope="module")
 def scripted(tmp_path_factory):
     model = make_scripted_model(tmp_path_factory.mktemp("scripted"))
-    flags = ("--served-model-name", "tiny", 'a "b"', "--enable-prompt-tokens-details", "--block-size", 16)
+    flags = ("--served-model-name", "tiny", 'a "b"', "--block-size", 16)
     with serve(model, *CPU, *flags) as server:
         yield server
 
@@ -345,12 +345,11 @@ def test_token_ids_of_a_chat(scripted):
     assert [chunk["choices"][0]["token_ids"] for chunk in chunks] == [[token] for token in REPLY_IDS]
 
 
-def test_cached_tokens_are_reported_when_asked_for(scripted, babbler):
+def test_cached_tokens_are_reported(scripted):
     def usage(server):
         return server.post("/v1/completions", prompt="cached" * 7, max_tokens=1)["usage"]
 
     assert [usage(scripted)["prompt_tokens_details"]["cached_tokens"] for _ in range(2)] == [0, 32]
-    assert "prompt_tokens_details" not in usage(babbler)
 
 
 def test_only_equal_salts_share_the_cache(scripted):

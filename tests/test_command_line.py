@@ -330,6 +330,29 @@ def test_logged_requests_hold_no_text_or_key(model):
         assert "/v1/completions: status 404" in server.log and "secret" not in server.log
 
 
+def test_a_request_id_is_echoed_and_logged(model):
+    good, bad = json.dumps({"prompt": "a"}), json.dumps({"prompt": "a", "stream": "x"})
+    streamed = json.dumps({"prompt": "a", "stream": True})
+    with serve(model, *CPU, "--enable-log-requests", "--api-key", "key") as server:
+        for name, body, status in ("whole", good, 200), ("streamed", streamed, 200), ("bad", bad, 400):
+            reply = call(server, "POST", "/v1/completions", body, x_api_key="key", x_request_id=name)
+            assert (reply.status, reply.headers.get_all("X-Request-Id")) == (status, [name])
+            assert f", X-Request-Id {name}\n" in server.log
+        for route, headers, status in [
+            ("/health", {}, 200),
+            ("/version", {"x_api_key": "ke"}, 401),
+            ("/nowhere", {"x_api_key": "key"}, 404),
+            ("/health", {"Content_Length": str(2**30)}, 413),
+        ]:
+            reply = call(server, "GET", route, X_Request_Id="a", **headers)
+            assert (reply.status, reply.headers.get_all("X-Request-Id")) == (status, ["a"])
+        assert "X-Request-Id" not in call(server, "GET", "/health").headers
+
+        odd = "a b\t\x9b%n" + "c" * 500
+        reply = call(server, "POST", "/v1/completions", good, x_api_key="key", X_Request_Id=odd)
+        assert reply.headers["X-Request-Id"] == odd and f" a?b??%n{'c' * 121}\n" in server.log
+
+
 def test_other_apis_are_refused_by_name(model):
     with serve(model, *CPU) as server:
         assert "Responses API is not supported" in refusal(server, "/v1/responses", 404)["message"]

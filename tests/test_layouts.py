@@ -239,7 +239,7 @@ def test_engines_need_gpus_of_their_own(checkpoint, tmp_path):
 
 
 def test_a_chat_stays_with_the_engine_that_holds_it(checkpoint):
-    with serve(checkpoint("dense"), *CPU, "-dp", 3, "--enable-prompt-tokens-details") as server:
+    with serve(checkpoint("dense"), *CPU, "-dp", 3) as server:
         for turn in range(1, 4):
             for chat in range(4):
                 usage = server.post(ROUTE, prompt=[chat] * (32 * turn + 1), max_tokens=1)["usage"]

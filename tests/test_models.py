@@ -113,7 +113,7 @@ def checkpoint(tmp_path_factory):
 def run(folder, device, schedule):
     """Scores and continues the prompts, then continues them again from the prefix cache."""
     flags = [word for pair in (SMALL | schedule).items() for word in pair if word is not None]
-    with serve(folder, *device, *flags, "--enable-prompt-tokens-details") as server:
+    with serve(folder, *device, *flags) as server:
         _, fresh = complete(server, PROMPTS, NEW_TOKENS, echo=True)
         usage, cached = complete(server, PROMPTS, NEW_TOKENS, echo=False)
     assert usage["prompt_tokens_details"]["cached_tokens"] > 0

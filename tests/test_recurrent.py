@@ -163,7 +163,7 @@ def checkpoint(tmp_path_factory):
 
 
 def serve_on_cpu(folder, *flags):
-    return serve(folder, "--device", "cpu", "--enable-prompt-tokens-details", *flags)
+    return serve(folder, "--device", "cpu", *flags)
 
 
 def cached_tokens(usage):

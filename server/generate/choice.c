@@ -71,11 +71,15 @@ static bool may_stop(const Choice *choice) {
     return choice->token_count > choice->request->min_tokens;
 }
 
+static bool is_reasoning(const Choice *choice) {
+    return choice->parser && parser_is_reasoning(choice->parser);
+}
+
 // Whether a special token is kept from being skipped, because something looks for it.
 static bool is_sought(const Choice *choice, Str piece) {
     if (choice->parser && parser_has_marker(choice->parser, piece)) return true;
-    bool is_reasoning = choice->parser && parser_is_reasoning(choice->parser);
-    return may_stop(choice) && !is_reasoning && stop_strings_have(choice->request->stop_strings, piece);
+    return may_stop(choice) && !is_reasoning(choice) &&
+           stop_strings_have(choice->request->stop_strings, piece);
 }
 
 static void add_text_of(Choice *choice, int32_t token) {
@@ -129,7 +133,9 @@ void choice_advance(Choice *choice, const EngineEvent *event) {
         detokenizer_finish(&choice->detokenizer, &choice->fresh);
 
     if (choice->request->top_logprobs >= 0) choice->characters += utf8_length(buffer_str(&choice->fresh));
+    bool was_reasoning = is_reasoning(choice);
     watch_for_stop_strings(choice, take_fresh_text(choice));
+    if (was_reasoning || is_reasoning(choice)) choice->reasoning_count = choice->token_count;
     if (choice->finish) choice->held = 0;
     add_to_message(choice);
 }

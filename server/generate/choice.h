@@ -17,6 +17,7 @@ typedef struct {
     size_t announced_parts, announced_calls;
 
     int token_count, cached_count;
+    int reasoning_count; // of its tokens, from the first to the one that closes the reasoning
     Finish finish;
     Json stop_reason; // null, or the request's own stop string or token
 

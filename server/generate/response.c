@@ -98,6 +98,7 @@ Usage response_usage(const Response *response) {
     for (int i = 0; i < response->choice_count; i++) {
         const Choice *choice = &response->choices[i];
         usage.completion += (size_t)choice->token_count;
+        usage.reasoning += (size_t)choice->reasoning_count;
         if (i % response->request->n != 0) continue;
         usage.prompt += choice->prompt->tokens.count;
         usage.cached += (size_t)choice->cached_count;

@@ -22,8 +22,8 @@ typedef struct {
 
 // In tokens.
 typedef struct {
-    size_t prompt, cached; // the second is part of the first
-    size_t completion;
+    size_t prompt, cached;        // the second is part of the first
+    size_t completion, reasoning; // likewise
 } Usage;
 
 void response_begin(Response *response, const Service *service, const Request *request, Choice *choices,

@@ -4,11 +4,13 @@
 #include <strings.h>
 
 static const char *const header_names[HEADER_COUNT] = {
+    [HEADER_API_KEY] = "X-Api-Key",
     [HEADER_AUTHORIZATION] = "Authorization",
     [HEADER_CONTENT_ENCODING] = "Content-Encoding",
     [HEADER_EXPECT] = "Expect",
     [HEADER_HOST] = "Host",
     [HEADER_ORIGIN] = "Origin",
+    [HEADER_REQUEST_ID] = "X-Request-Id",
     [HEADER_REQUESTED_HEADERS] = "Access-Control-Request-Headers",
 };
 

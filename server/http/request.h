@@ -10,11 +10,13 @@ enum { HTTP_MAX_HEAD = 64 << 10, HTTP_MAX_BODY = 32 << 20 };
 
 // The only headers that are kept.
 typedef enum {
+    HEADER_API_KEY,
     HEADER_AUTHORIZATION,
     HEADER_CONTENT_ENCODING,
     HEADER_EXPECT,
     HEADER_HOST,
     HEADER_ORIGIN,
+    HEADER_REQUEST_ID,
     HEADER_REQUESTED_HEADERS,
     HEADER_COUNT
 } HttpHeader;

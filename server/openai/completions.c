@@ -4,6 +4,7 @@
 
 #include <inttypes.h>
 
+#include "base/numbers.h"
 #include "server/generate/reading.h"
 #include "server/openai/errors.h"
 #include "server/openai/message.h"
@@ -12,16 +13,11 @@ static bool is_chat(const Request *request) {
     return request->protocol == &chat_protocol;
 }
 
-static void write_count(Buffer *out, size_t count) {
-    if (count >= 10) write_count(out, count / 10);
-    buffer_append_char(out, (char)('0' + count % 10));
-}
-
 void openai_write_ids(Buffer *out, const char *name, const Tokens *ids) {
     buffer_printf(out, ",\"%s\":[", name);
     for (size_t i = 0; i < ids->count; i++) {
         if (i) buffer_append_char(out, ',');
-        write_count(out, (size_t)ids->items[i]);
+        buffer_append_count(out, (size_t)ids->items[i]);
     }
     buffer_append_char(out, ']');
 }
@@ -29,14 +25,15 @@ void openai_write_ids(Buffer *out, const char *name, const Tokens *ids) {
 static void write_usage(const Response *response, Usage usage, Buffer *out) {
     buffer_printf(out, ",\"usage\":{\"prompt_tokens\":%zu,\"completion_tokens\":%zu,\"total_tokens\":%zu",
                   usage.prompt, usage.completion, usage.prompt + usage.completion);
-    if (response->service->options->prompt_tokens_details)
-        buffer_printf(out, ",\"prompt_tokens_details\":{\"cached_tokens\":%zu}", usage.cached);
+    buffer_printf(out, ",\"prompt_tokens_details\":{\"cached_tokens\":%zu}", usage.cached);
+    if (is_chat(response->request))
+        buffer_printf(out, ",\"completion_tokens_details\":{\"reasoning_tokens\":%zu}", usage.reasoning);
     buffer_append_char(out, '}');
 }
 
 static void open_choice(const Choice *choice, Buffer *out) {
     buffer_append(out, STR("{\"index\":"));
-    write_count(out, (size_t)choice->index);
+    buffer_append_count(out, (size_t)choice->index);
 }
 
 static void write_text(Choice *choice, Buffer *out) {
@@ -85,7 +82,8 @@ static void write_chat_prompt_ids(const Request *request, Buffer *out) {
 static void close_chunk(const Response *response, const Choice *choice, int token_count, Buffer *out) {
     if (response->request->continuous_usage)
         write_usage(response,
-                    (Usage){choice->prompt->tokens.count, (size_t)choice->cached_count, (size_t)token_count},
+                    (Usage){choice->prompt->tokens.count, (size_t)choice->cached_count, (size_t)token_count,
+                            (size_t)MIN(choice->reasoning_count, token_count)},
                     out);
     buffer_append(out, STR("}\n\n"));
 }

@@ -22,7 +22,7 @@ typedef struct {
     const char *tokenizer, *tokenizer_revision, *chat_template, *generation_config;
     const Json *template_variables, *generation_overrides;
     bool skip_tokenizer, shows_tokenizer;
-    bool prompt_tokens_details, force_usage, tokens_as_ids;
+    bool force_usage, tokens_as_ids;
     bool seeds_requests; // from engine.seed
     int max_logprobs;    // the most rivals that a request may ask for
 
