@@ -7,9 +7,12 @@
 #include "base/log.h"
 #include "base/numbers.h"
 #include "server/access.h"
+#include "server/anthropic/messages.h"
+#include "server/anthropic/reading.h"
 #include "server/generate/generation.h"
 #include "server/openai/completions.h"
 #include "server/openai/lookups.h"
+#include "server/openai/responses.h"
 
 // A larger body is read in a job, so that it never holds up the streams.
 enum { LARGEST_BODY_ON_LOOP = 4096, LARGEST_SMALL_BODY = 256 << 10 };
@@ -31,6 +34,7 @@ typedef struct Call {
     Refusal refusal;
     Request *request;
     Buffer reply;
+    bool streams; // it asked for a stream, and its prompt is too long
 } Call;
 
 typedef struct Route {
@@ -40,12 +44,11 @@ typedef struct Route {
     bool takes_any_method;
     bool renders;             // a chat template can be slow however small the body
     const char *content_type; // of its reply, if that is not JSON
-    const char *missing_api;  // the route is known, but only refused
     // GET, on the loop's thread.
     void (*get)(const Service *service, Buffer *reply, Refusal *refusal);
     // POST, on any thread. A route with neither of these generates.
     void (*post)(const Service *service, const Fields *body, Buffer *reply);
-    const Protocol *protocol; // NULL for one that does not generate, and has OpenAI's errors
+    const Protocol *protocol; // one that does not generate may leave it NULL, for OpenAI's errors
 } Route;
 
 static bool generates(const Route *route) {
@@ -66,6 +69,10 @@ static void get_metrics(const Service *service, Buffer *reply, Refusal *refusal)
 static const Route routes[] = {
     {"/v1/chat/completions", .protocol = &chat_protocol, .renders = true},
     {"/v1/completions", .protocol = &completion_protocol},
+    {"/v1/responses", .protocol = &responses_protocol, .renders = true},
+    {"/v1/messages", .protocol = &messages_protocol, .renders = true},
+    {"/v1/messages/count_tokens", .post = messages_count_tokens, .protocol = &messages_protocol,
+     .renders = true},
     {"/v1/models", .get = lookup_models},
     {"/tokenize", .post = lookup_tokens, .renders = true},
     {"/detokenize", .post = lookup_text},
@@ -75,9 +82,6 @@ static const Route routes[] = {
     {"/ping", .get = lookup_health, .takes_any_method = true},
     {"/metrics", .get = get_metrics, .needs_no_key = true,
      .content_type = "text/plain; version=0.0.4; charset=utf-8"},
-    {"/v1/responses", .missing_api = "OpenAI's Responses API"},
-    {"/v1/messages", .missing_api = "Anthropic's Messages API"},
-    {"/v1/messages/count_tokens", .missing_api = "Anthropic's Messages API"},
 };
 
 static bool check_model(const Service *service, const Fields *body) {
@@ -116,6 +120,7 @@ static void read_call(void *context) {
     if (body.object && check_model(call->service, &body)) {
         if (generates(call->route)) call->request = call->route->protocol->read(call->service, &body);
         if (call->route->post) call->route->post(call->service, &body, &call->reply);
+        call->streams = call->refusal.prompt_tokens && field_bool(&body, "stream", false);
     }
     arena_free(&scratch);
     meter_stop();
@@ -173,6 +178,10 @@ static void finish_call(void *context) {
         call->request->holding = call->holding;
         call->holding = (Holding){0};
         generation_start(call->service, call->request, connection);
+    } else if (call->streams && call->refusal.prompt_tokens && call->route->protocol->stream_overflow) {
+        http_stream_begin(connection);
+        call->route->protocol->stream_overflow(call->service, &call->refusal, http_stream(connection));
+        http_stream_end(connection);
     } else {
         send_outcome(connection, call->route, &call->refusal, buffer_str(&call->reply));
     }
@@ -231,9 +240,6 @@ static bool check_route(const Service *service, const Route *route, HttpConnecti
     bool gets = request->method == HTTP_GET || request->method == HTTP_HEAD;
     if (!route) {
         refuse(refusal, 404, NULL, "There is no route %.*s.", STR_ARGS(path));
-    } else if (route->missing_api) {
-        refuse(refusal, 404, NULL, "%s is not supported; have the client use /v1/chat/completions.",
-               route->missing_api);
     } else if (route->get ? !gets && !route->takes_any_method : request->method != HTTP_POST) {
         const char *method = route->get ? "GET" : "POST";
         http_add_header(connection, "Allow", str_from(method));

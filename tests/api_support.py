@@ -51,14 +51,15 @@ def make_scripted_model(folder, scripts=SCRIPTS, otherwise=b"x"[0], sharpness=4,
     return folder
 
 
-def distinct_pieces(text, special):
-    """Pieces of three or more characters, no two alike; each of `special` is one."""
+def distinct_pieces(text, special, sizes):
+    """Pieces of at least these sizes in turn, no two alike; each of `special` is one."""
     pieces = []
     for part in re.split(f"({'|'.join(map(re.escape, special))})", text) if special else [text]:
         first, rest = len(pieces), ""
         for character in part:
             rest += character
-            if rest == part or (part not in special and len(rest) >= 3 and rest not in pieces):
+            is_enough = len(rest) >= sizes[len(pieces) % len(sizes)]
+            if rest == part or (part not in special and is_enough and rest not in pieces):
                 pieces.append(rest)
                 rest = ""
         if rest:
@@ -68,9 +69,9 @@ def distinct_pieces(text, special):
     return pieces
 
 
-def make_speaker(folder, text, special=()):
+def make_speaker(folder, text, special=(), sizes=(3,)):
     """A model that answers every prompt with the text, in tokens of its own."""
-    pieces = distinct_pieces(text, special)
+    pieces = distinct_pieces(text, special, sizes)
     ids = range(END_OF_TURN + 1, END_OF_TURN + 1 + len(pieces))
     size = {"vocab_size": ids.stop, "hidden_size": ids.stop + -ids.stop % 64, "max_position_embeddings": 8192}
     return add_tokens(make_scripted_model(folder, [[*ids, END_OF_TURN]], ids[0], **size), pieces, special)

@@ -353,12 +353,6 @@ def test_a_request_id_is_echoed_and_logged(model):
         assert reply.headers["X-Request-Id"] == odd and f" a?b??%n{'c' * 121}\n" in server.log
 
 
-def test_other_apis_are_refused_by_name(model):
-    with serve(model, *CPU) as server:
-        assert "Responses API is not supported" in refusal(server, "/v1/responses", 404)["message"]
-        assert "Messages API is not supported" in refusal(server, "/v1/messages", 404)["message"]
-
-
 @pytest.mark.parametrize(
     ("key", "complaint"), [("", "is empty"), (" \r\n", "is empty"), ("a\nb", "line break")]
 )

@@ -10,26 +10,26 @@
 #include "server/parsers/parser.h"
 #include "text/chat_mask.h"
 
-static Str part_text(const Fields *message, const Json *part) {
+Str chat_text_of_part(const Fields *holder, const char *name, const Json *part) {
     if (part->type == JSON_STRING) return part->string;
-    Fields fields = field_item(message, "content", part);
+    Fields fields = field_item(holder, name, part);
     Str type = field_string(&fields, "type");
     if (str_is(type, "refusal") || str_is(type, "thinking"))
         return json_string(field_required(&fields, type.data, JSON_STRING));
-    if (type.size && !str_is(type, "text") && !str_is(type, "input_text") && !str_is(type, "output_text"))
+    if (type.size && !str_is(type, "text") && !str_ends_with(type, STR("_text")))
         field_refuse(&fields, "type", "is '%.40s', but only text parts are supported", type.data);
     return json_string(field_required(&fields, "text", JSON_STRING));
 }
 
-static Str content_text(const Fields *message) {
-    const Json *parts = json_get(message->object, "content");
-    if (!json_is(parts, JSON_ARRAY)) return field_string(message, "content");
+Str chat_text_of(const Fields *fields, const char *name) {
+    const Json *parts = json_get(fields->object, name);
+    if (!json_is(parts, JSON_ARRAY)) return field_string(fields, name);
     Buffer joined = {0};
     JSON_FOR_EACH (part, parts) {
         if (part != parts->items) buffer_append_char(&joined, '\n');
-        buffer_append(&joined, part_text(message, part));
+        buffer_append(&joined, chat_text_of_part(fields, name, part));
     }
-    return buffer_keep(&joined, message->arena);
+    return buffer_keep(&joined, fields->arena);
 }
 
 // OpenAI's arguments are JSON text; most templates want the value. Text that is no JSON is kept, since a
@@ -123,7 +123,7 @@ static Json clean_message(const Fields *message, const ToolStyle *style, bool co
     const Json *cleaned = without_empty_members(arena, message->object);
     cleaned = with_fitting_id(arena, cleaned, "tool_call_id", style);
     if (!json_is(json_get(cleaned, "content"), JSON_STRING))
-        cleaned = json_with(arena, cleaned, "content", json_of_string(content_text(message)));
+        cleaned = json_with(arena, cleaned, "content", json_of_string(chat_text_of(message, "content")));
 
     const Json *calls = field_of_type(message, "tool_calls", JSON_ARRAY);
     if (json_count(calls))

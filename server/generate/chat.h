@@ -13,5 +13,9 @@ typedef struct {
     bool drops_tools; // there are tools, but the text is the same without them
 } ChatPrompt;
 
+// The text of a field that is a string or a list of parts, which are joined with line breaks.
+Str chat_text_of(const Fields *fields, const char *name);
+// Of one part in such a list.
+Str chat_text_of_part(const Fields *holder, const char *name, const Json *part);
 // False if refused.
 bool chat_render(const Service *service, const Fields *body, ChatPrompt *prompt);

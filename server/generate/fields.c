@@ -12,7 +12,9 @@ static const char *const type_names[] = {
     [JSON_OBJECT] = "an object"};
 
 const char *field_path(const Fields *fields, const char *name) {
-    return fields->path ? str_format(fields->arena, "%s.%s", fields->path, name) : name;
+    const char *path = fields->path ? str_format(fields->arena, "%s.%s", fields->path, name) : name;
+    const Json *own_name = json_get(fields->own_names, path);
+    return own_name ? own_name->string.data : path;
 }
 
 bool field_refuse(const Fields *fields, const char *name, const char *complaint, ...) {
@@ -95,7 +97,7 @@ int field_int(const Fields *fields, const char *name, int low, int high, int fal
 
 Fields field_object(const Fields *fields, const char *name) {
     return (Fields){field_of_type(fields, name, JSON_OBJECT), field_path(fields, name), fields->arena,
-                    fields->refusal};
+                    fields->refusal, fields->own_names};
 }
 
 Fields field_item(const Fields *fields, const char *name, const Json *item) {
@@ -103,7 +105,8 @@ Fields field_item(const Fields *fields, const char *name, const Json *item) {
         str_format(fields->arena, "%s[%td]", name, item - json_get(fields->object, name)->items);
     bool is_object = item->type == JSON_OBJECT;
     if (!is_object) field_refuse(fields, place, "must be an object, not %s", type_names[item->type]);
-    return (Fields){is_object ? item : NULL, field_path(fields, place), fields->arena, fields->refusal};
+    return (Fields){is_object ? item : NULL, field_path(fields, place), fields->arena, fields->refusal,
+                    fields->own_names};
 }
 
 bool field_token_ids(const Fields *fields, const char *name, const Json *list, int vocabulary, int32_t *ids) {

@@ -11,6 +11,7 @@ typedef struct {
     const char *path;   // of the object, like "messages[2]"; NULL for the body itself
     Arena *arena;       // lives as long as the object
     Refusal *refusal;
+    const Json *own_names; // in a translated body, from paths to the client's names for them; else NULL
 } Fields;
 
 // Like "messages[2].role".

@@ -2,6 +2,7 @@
 
 #include "base/numbers.h"
 #include "server/generate/logprobs.h"
+#include "server/generate/protocol.h"
 
 enum {
     BYTES_A_CHOICE = 2048, // its structs here and in the engine, and its parser
@@ -49,6 +50,7 @@ static size_t footprint(const Request *request, size_t token_text, int most_toke
     }
     size_t lists = request->bias_count * sizeof(TokenBias) +
                    ((size_t)request->allowed_token_count + request->stop_token_count) * sizeof(int32_t);
+    largest_output = (largest_output + request->repeated.size) * (size_t)(1 + request->protocol->repeats);
     // One choice's text is written in one go, and is then in two of the connection's buffers.
     return request->holding.size + lists + choices * request->n + 2 * with_slack(largest_output);
 }
@@ -61,7 +63,7 @@ static int expected_tokens(const Request *request) {
 
 bool footprint_reserve(const Service *service, Request *request) {
     size_t text = token_text_size(service, request), largest = quota_largest(&service->quota);
-    size_t needed = footprint(request, text, INT32_MAX, !request->stream);
+    size_t needed = footprint(request, text, INT32_MAX, !request->stream || request->protocol->repeats);
     size_t expected = footprint(request, text, expected_tokens(request), true);
     return holding_reserve(&request->holding, needed > largest ? needed : MIN(expected, largest));
 }

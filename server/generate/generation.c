@@ -4,7 +4,7 @@
 
 #include "base/numbers.h"
 #include "server/generate/footprint.h"
-#include "server/generate/response.h"
+#include "server/generate/protocol.h"
 
 // With no more ids and bytes of echo to copy, and no shape to compile, a generation is prepared on the loop's
 // thread.
@@ -97,7 +97,7 @@ static bool advance_choice(Lane *lane, const EngineEvent *event) {
     if (holding->size <= holding->reserved) return true;
     // A choice's text is copied several times on its way out.
     const Choice *choice = lane->choice;
-    size_t text = choice->text.size + choice->message.size;
+    size_t text = choice->text.size + choice->message.size * (size_t)(1 + choice->request->protocol->repeats);
     return text <= quota_largest(holding->quota) / 8 && !quota_is_overdrawn(holding->quota);
 }
 

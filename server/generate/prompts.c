@@ -49,6 +49,14 @@ Str prompt_decode(const Service *service, Arena *arena, const int32_t *ids, size
     return buffer_keep(&decoded, arena);
 }
 
+// Completes a refusal that was just made. Returns false.
+static bool mark_overflow(const Reader *reader, size_t count, int reply_tokens) {
+    Refusal *refusal = reader->body->refusal;
+    refusal->prompt_tokens = count;
+    refusal->most_prompt_tokens = (size_t)MAX(0, reader->service->limits.max_model_len - reply_tokens);
+    return false;
+}
+
 // Tries growing beginnings of a very long text, so that refusing it takes time in line with the context
 // and not with the text. A cut changes only the tokens near it, which the margin covers many times over.
 static bool check_not_hopeless(const Reader *reader, Str text, Str mask, Tokens *scratch) {
@@ -59,11 +67,13 @@ static bool check_not_hopeless(const Reader *reader, Str text, Str mask, Tokens 
         if (!prompt_encode(reader->service, reader->body, reader->name, str_slice(text, 0, size),
                            str_slice(mask, 0, size), false, scratch))
             return false;
-        if (scratch->count > hopeless)
-            return refuse(reader->body->refusal, 400, reader->name,
-                          CONTEXT_LIMIT
-                          "the first %zu of the prompt's %zu bytes already make %zu tokens. Shorten it.",
-                          context, size, text.size, scratch->count);
+        if (scratch->count > hopeless) {
+            refuse(reader->body->refusal, 400, field_path(reader->body, reader->name),
+                   CONTEXT_LIMIT
+                   "the first %zu of the prompt's %zu bytes already make %zu tokens. Shorten it.",
+                   context, size, text.size, scratch->count);
+            return mark_overflow(reader, scratch->count, 1);
+        }
         scratch->count = 0;
     }
     return true;
@@ -103,11 +113,15 @@ static bool fit_context(const Reader *reader, Prompt *prompt) {
         return field_refuse(reader->body, reader->name, "makes no tokens; a prompt needs at least one");
     int context = service->limits.max_model_len, asked = reader->request->max_tokens;
     int needed = asked < 0 ? 1 : MIN(asked, service->max_tokens_cap);
-    if (count + (size_t)needed > (size_t)context)
-        return refuse(reader->body->refusal, 400, count < (size_t)context ? "max_tokens" : reader->name,
-                      CONTEXT_LIMIT
-                      "you requested %zu tokens (%zu in the %s, %d in the completion). Reduce either.",
-                      context, count + (size_t)needed, count, reader->name, needed);
+    if (reader->request->max_tokens_shrinks)
+        needed = count < (size_t)context ? MIN(needed, context - (int)count) : 1;
+    if (count + (size_t)needed > (size_t)context) {
+        const char *name = field_path(reader->body, reader->name);
+        refuse(reader->body->refusal, 400, count < (size_t)context ? "max_tokens" : name,
+               CONTEXT_LIMIT "you requested %zu tokens (%zu in the %s, %d in the completion). Reduce either.",
+               context, count + (size_t)needed, count, name, needed);
+        return mark_overflow(reader, count, needed);
+    }
 
     int usual = usual_max_tokens(reader);
     int room = MIN(context - (int)count, service->max_tokens_cap);
@@ -191,6 +205,7 @@ static int read_truncation(const Reader *reader) {
     if (most >= 0) return most;
     int usual = usual_max_tokens(reader), room = request->max_tokens;
     if (room < 0) room = MIN(usual ? usual : USUAL_ROOM_FOR_REPLY, context / 4);
+    if (request->max_tokens_shrinks) room = MIN(room, context / 4);
     return MAX(1, context - MAX(1, MIN(room, service->max_tokens_cap)));
 }
 

@@ -10,7 +10,7 @@ struct Protocol {
     // The body of an error.
     void (*write_refusal)(const Refusal *refusal, Buffer *out);
 
-    // The rest is for the loop's thread. This one comes before any token is there.
+    // The rest is for the loop's thread. This one comes before any token is there, and may be NULL.
     void (*begin)(Response *response);
     // Writes what is new in the choice: all of it, in a whole reply. False if `out` reaches the size `end`
     // first; the choice is then the response's `unfinished` one, and comes again before any other.
@@ -19,4 +19,9 @@ struct Protocol {
     void (*end)(Response *response, Buffer *out);
     // The last events of a stream that cannot go on.
     void (*fail)(Response *response, const Refusal *refusal, Buffer *out);
+
+    // A whole stream that says that the prompt is too long. NULL if a 400 says so.
+    void (*stream_overflow)(const Service *service, const Refusal *refusal, Buffer *out);
+    // How many more times than once it may write a reply's text in one go. If any, a stream keeps the text.
+    int repeats;
 };

@@ -115,8 +115,8 @@ static void read_chat(const Service *service, const Fields *body, Request *reque
     prompts_read(service, body, &chat, request);
 }
 
-static Request *read_request(const Service *service, const Fields *body, bool chat) {
-    Request *request = NEW(Request, 1);
+// Takes over the request.
+static Request *read_request(const Service *service, const Fields *body, bool chat, Request *request) {
     foreign_fields_check(body, chat);
     read_drawing(service, body, request);
     read_reply_form(service, body, chat, request);
@@ -142,9 +142,17 @@ static Request *read_request(const Service *service, const Fields *body, bool ch
 }
 
 Request *request_read_chat(const Service *service, const Fields *body) {
-    return read_request(service, body, true);
+    return read_request(service, body, true, NEW(Request, 1));
+}
+
+// Agents ask for the same large number of tokens, however long their conversation has grown.
+Request *request_read_translated(const Service *service, const Fields *chat) {
+    if (chat->refusal->status) return NULL;
+    Request *request = NEW(Request, 1);
+    request->max_tokens_shrinks = true;
+    return read_request(service, chat, true, request);
 }
 
 Request *request_read_completion(const Service *service, const Fields *body) {
-    return read_request(service, body, false);
+    return read_request(service, body, false, NEW(Request, 1));
 }

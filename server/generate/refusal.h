@@ -8,6 +8,7 @@ typedef struct {
     int status;
     char field[96]; // empty if no field is to blame
     Error error;
+    size_t prompt_tokens, most_prompt_tokens; // zero unless the context is too short for the prompt
 } Refusal;
 
 // Only the first refusal is kept, so a reader may go on and check once at its end. Returns false.

@@ -24,7 +24,8 @@ typedef struct {
 
     Sampling sampling;
     bool seeded;
-    int max_tokens; // as asked for, or -1
+    int max_tokens;          // as asked for, or -1
+    bool max_tokens_shrinks; // to fit the context, where it would otherwise be refused
     StopStrings stop_strings;
     const int32_t *stop_tokens; // the request's own, and then the model's
     int stop_token_count, own_stop_token_count;
@@ -46,6 +47,9 @@ typedef struct {
     bool include_stop, skip_special_tokens;
     int top_logprobs; // or -1 for no log-probabilities
     bool tokens_as_ids, return_token_ids;
+    // From a protocol's reader, for its writer.
+    Str repeated;              // JSON from the body that the reply repeats
+    const Json *renamed_tools; // those that the model is shown otherwise than the client gave them
 
     Arena arena;
     Holding holding; // all its memory, and then also that of its generation

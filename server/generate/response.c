@@ -13,7 +13,7 @@ void response_begin(Response *response, const Service *service, const Request *r
                            .queue = NEW(int, count),
                            .is_queued = NEW(bool, count)};
     if (request->stream) http_stream_begin(connection);
-    request->protocol->begin(response);
+    if (request->protocol->begin) request->protocol->begin(response);
 }
 
 static void enqueue(Response *response, int index) {

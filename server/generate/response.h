@@ -4,6 +4,15 @@
 
 #include "server/generate/choice.h"
 
+// How far parts_write has come.
+typedef struct {
+    size_t next;    // of the message's parts
+    size_t written; // how many of those before it were shown
+    size_t sent;    // of its text
+    bool is_open;
+    bool is_held; // the protocol wants none of its text before it closes
+} PartProgress;
+
 typedef struct {
     const Service *service;
     const Request *request;
@@ -18,6 +27,8 @@ typedef struct {
     bool complete;      // no choice will grow any more
 
     Buffer opening, closing; // for text that the protocol makes before it needs it
+    PartProgress parts;
+    size_t event_count; // for a protocol that numbers them
 } Response;
 
 // In tokens.

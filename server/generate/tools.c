@@ -11,6 +11,10 @@ static bool is_name(Str name) {
     return name.size > 0 && name.size <= MAX_NAME_SIZE;
 }
 
+void tool_check_name(const Fields *tool, Str name) {
+    if (!is_name(name)) field_refuse(tool, "name", "must be 1 to %d bytes on one line", MAX_NAME_SIZE);
+}
+
 // The `function` of a tool or of a tool choice.
 static Fields read_function(const Fields *tool) {
     Str type = field_string(tool, "type");
@@ -18,8 +22,7 @@ static Fields read_function(const Fields *tool) {
         field_refuse(tool, "type", "is '%.40s', but only 'function' is supported", type.data);
     field_required(tool, "function", JSON_OBJECT);
     Fields function = field_object(tool, "function");
-    if (!is_name(field_string(&function, "name")))
-        field_refuse(&function, "name", "must be 1 to %d bytes on one line", MAX_NAME_SIZE);
+    tool_check_name(&function, field_string(&function, "name"));
     field_of_type(&function, "parameters", JSON_OBJECT);
     static const char *const other_names[] = {"input_schema", "args_schema", "schema", "params", NULL};
     foreign_member_check(&function, "parameters", other_names);

@@ -4,5 +4,7 @@
 #include "server/generate/chat.h"
 #include "server/generate/request.h"
 
+// Refuses the tool's field `name` unless the model can be shown this name.
+void tool_check_name(const Fields *tool, Str name);
 // Fills in the request's `parsing`, `must_call` and `include_reasoning`, once the chat is rendered.
 void tools_read(const Service *service, const Fields *body, const ChatPrompt *chat, Request *request);

@@ -160,6 +160,6 @@ static void fail(Response *response, const Refusal *refusal, Buffer *out) {
 }
 
 const Protocol chat_protocol = {request_read_chat, openai_write_refusal, begin,
-                                write_choice,      end_response,         fail};
+                                write_choice,      end_response,         .fail = fail};
 const Protocol completion_protocol = {
-    request_read_completion, openai_write_refusal, begin, write_choice, end_response, fail};
+    request_read_completion, openai_write_refusal, begin, write_choice, end_response, .fail = fail};

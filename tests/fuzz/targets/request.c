@@ -4,8 +4,10 @@
 
 #include <limits.h>
 
-#include "server/openai/errors.h"
+#include "server/anthropic/messages.h"
+#include "server/anthropic/reading.h"
 #include "server/openai/lookups.h"
+#include "server/openai/responses.h"
 #include "tests/fuzz/fuzz.h"
 
 static const char template[] =
@@ -34,6 +36,7 @@ static const Service *the_service(void) {
     Error error;
     INVARIANT(chat_template_load(fuzz_folder(), template, &service.chat_template, &error));
     service.tool_style = tool_style_of(service.chat_template);
+    service.role_style.lacks_later = true;
     return &service;
 }
 
@@ -62,7 +65,7 @@ static void check_request(Request *request) {
     if (!request->constraint) fuzz_check_error(&error);
 }
 
-typedef enum { CHAT, COMPLETION, TOKENIZE, DETOKENIZE } Route;
+typedef enum { CHAT, COMPLETION, RESPONSES, MESSAGES, COUNT, TOKENIZE, DETOKENIZE } Route;
 
 static void post(Arena *arena, Route route, const Json *object) {
     Arena scratch = {0};
@@ -72,6 +75,9 @@ static void post(Arena *arena, Route route, const Json *object) {
     Buffer reply = {0};
     if (route == CHAT) request = request_read_chat(the_service(), &body);
     if (route == COMPLETION) request = request_read_completion(the_service(), &body);
+    if (route == RESPONSES) request = responses_protocol.read(the_service(), &body);
+    if (route == MESSAGES) request = messages_protocol.read(the_service(), &body);
+    if (route == COUNT) messages_count_tokens(the_service(), &body, &reply);
     if (route == TOKENIZE) lookup_tokens(the_service(), &body, &reply);
     if (route == DETOKENIZE) lookup_text(the_service(), &body, &reply);
     arena_free(&scratch); // as in the server, a request outlives it
@@ -79,10 +85,12 @@ static void post(Arena *arena, Route route, const Json *object) {
     if (refusal.status) {
         INVARIANT(!request && refusal.status / 100 == 4);
         buffer_truncate(&reply, 0);
-        openai_write_refusal(&refusal, &reply);
+        (route == MESSAGES || route == COUNT ? &messages_protocol : &responses_protocol)
+            ->write_refusal(&refusal, &reply);
     }
     if (request) {
         check_request(request);
+        fuzz_json(arena, str_from(str_format(arena, "{\"a\":0%.*s}", STR_ARGS(request->repeated))));
     } else {
         fuzz_json(arena, buffer_str(&reply));
     }

@@ -1,0 +1,6 @@
+// Anthropic's Messages protocol.
+#pragma once
+
+#include "server/generate/protocol.h"
+
+extern const Protocol messages_protocol;
