@@ -11,13 +11,37 @@ static const Architecture *const ARCHITECTURES[] = {
     &DEEPSEEK_V3, &QWEN3_NEXT, &QWEN3_5, &QWEN3_5_TEXT, &QWEN3_5_MOE, &QWEN3_5_MOE_TEXT,
 };
 
-static const Architecture *find_architecture(Settings *settings) {
+// Qwen3Model is Qwen3ForCausalLM without its lm_head.
+static bool names_base_of(Str name, const Architecture *known) {
+    if (!str_ends_with(name, STR("Model"))) return false;
+    Str stem = str_slice(name, 0, name.size - strlen("Model")), whole = str_from(known->name);
+    return str_starts_with(whole, stem) && str_is(str_after(whole, stem.size), "ForCausalLM");
+}
+
+static bool names_encoder(const char *name) {
+    static const char *const MARKS[] = {"bert", "mpnet", "electra", "encoder", "GteModel", "NewModel"};
+    for (size_t i = 0; i < COUNT_OF(MARKS); i++) {
+        if (strcasestr(name, MARKS[i])) return true;
+    }
+    return false;
+}
+
+static const Architecture *find_architecture(Settings *settings, bool *is_base_model) {
     const Json *names = json_get(settings->object, "architectures");
     const Json *name = json_count(names) ? &names->items[0] : NULL;
     const Json *given = name ? name : json_get(settings->object, "model_type");
     for (size_t i = 0; i < COUNT_OF(ARCHITECTURES); i++) {
         const Architecture *known = ARCHITECTURES[i];
-        if (str_is(json_string(given), name ? known->name : known->model_type)) return known;
+        *is_base_model = names_base_of(json_string(name), known);
+        if (*is_base_model || str_is(json_string(given), name ? known->name : known->model_type))
+            return known;
+    }
+    if (names_encoder(json_string(given).data)) {
+        error_set(settings->error,
+                  "%.80s is an encoder, and only decoders are served: for embeddings, take one such as "
+                  "Qwen/Qwen3-Embedding-0.6B",
+                  json_string(given).data);
+        return NULL;
     }
     Buffer supported = {0};
     for (size_t i = 0; i < COUNT_OF(ARCHITECTURES); i++) {
@@ -101,9 +125,10 @@ static void read_sizes(Settings *settings, const Architecture *architecture, Mod
 
 static bool read_config(const Json *object, ModelConfig *config, Error *error) {
     Settings settings = {.object = object, .error = error};
-    const Architecture *architecture = find_architecture(&settings);
+    bool is_base_model;
+    const Architecture *architecture = find_architecture(&settings, &is_base_model);
     if (!architecture) return false;
-    *config = (ModelConfig){.architecture = architecture};
+    *config = (ModelConfig){.architecture = architecture, .is_base_model = is_base_model};
     settings_require_neutral(&settings, UNSUPPORTED, COUNT_OF(UNSUPPORTED));
     require_silu(&settings, "hidden_act");
     read_sizes(&settings, architecture, config);

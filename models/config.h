@@ -25,6 +25,7 @@ typedef struct {
 
 typedef struct {
     const Architecture *architecture;
+    bool is_base_model; // named as the decoder alone, such as Qwen3Model
     int vocabulary, layer_count;
     int hidden_size, mlp_width;
     int heads, kv_heads, head_size;

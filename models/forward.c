@@ -73,11 +73,16 @@ void model_forward(const Model *model, const Batch *batch) {
         model->handoff->send(model->handoff, residual.values, (size_t)residual.rows * residual.hidden_size);
 }
 
-void model_logits(const Model *model, const Batch *batch, const int32_t *rows, int count, float *logits) {
-    Device *device = model->device;
+Residual model_hidden_states(const Model *model, const Batch *batch, const int32_t *rows, int count) {
     Residual residual = residual_of(model, batch);
     Residual picked = {.normed = model->picked, .rows = count, .hidden_size = residual.hidden_size};
-    device->ops->pick_rmsnorm(device, &picked, &residual, rows, &model->final_norm);
+    model->device->ops->pick_rmsnorm(model->device, &picked, &residual, rows, &model->final_norm);
+    return picked;
+}
+
+void model_logits(const Model *model, const Batch *batch, const int32_t *rows, int count, float *logits) {
+    Device *device = model->device;
+    Residual picked = model_hidden_states(model, batch, rows, count);
     device->ops->gemm_logits(device, model->comm ? model->own_logits : logits, &picked, model->lm_head);
     if (!model->comm) return;
     comm_all_gather(model->comm, &(AllGather){logits, model->own_logits, count, model->config.vocabulary,

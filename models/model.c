@@ -98,6 +98,17 @@ void model_use_fp8(Model *model, bool for_weights, bool for_cache) {
     for (int i = 0; i < model->shard.layers.count; i++) model->layers[i].attention.fp8_cache = for_cache;
 }
 
+// A table of its own is the last weight. A tied one is the first, and the first stage still needs it.
+void model_drop_lm_head(Model *model) {
+    Weights *weights = &model->weights;
+    if (model->lm_head == &model->untied_lm_head) {
+        weights->count--;
+    } else if (model->lm_head && !model->is_first) {
+        weights->items[0] = weights->items[--weights->count];
+    }
+    model->lm_head = NULL;
+}
+
 void model_close(Model *model) {
     if (!model) return;
     free(model->weights.items);

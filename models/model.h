@@ -35,7 +35,7 @@ struct Model {
     Linear embedding;
     Layer *layers; // [shard.layers.count]
     RmsNorm final_norm;
-    const Linear *lm_head; // the embedding or untied_lm_head
+    const Linear *lm_head; // the embedding or untied_lm_head, unless it is dropped
     Linear untied_lm_head;
     int widest;        // as WorkLimits.width
     int scratch_width; // listing a layer raises it to what its `mixer` needs
@@ -62,6 +62,8 @@ void model_close(Model *model);
 bool model_untie_lm_head(Model *model, Checkpoint *checkpoint, Error *error);
 // As the user wishes, before any memory is claimed.
 void model_use_fp8(Model *model, bool for_weights, bool for_cache);
+// Likewise, for a model that only embeds. Its checkpoint then needs none.
+void model_drop_lm_head(Model *model);
 // Refuses a model that has shapes for which the device has no kernels.
 bool model_check_device(const Model *model, const Device *device, Error *error);
 
@@ -74,7 +76,9 @@ void model_claim_cache(Model *model, Claim *claim, size_t tokens);
 size_t model_state_bytes(const Model *model);
 void model_claim_states(Model *model, Claim *claim, int slots);
 
-// Both only enqueue, so they can be captured in a graph.
+// These only enqueue, so they can be captured in a graph.
 void model_forward(const Model *model, const Batch *batch);
 // logits [count, vocabulary] for the given rows of the batch that ran last. Only on the last stage.
 void model_logits(const Model *model, const Batch *batch, const int32_t *rows, int count, float *logits);
+// Likewise their final hidden states, which it leaves in model->picked.
+Residual model_hidden_states(const Model *model, const Batch *batch, const int32_t *rows, int count);

@@ -89,9 +89,11 @@ const Json *config_with_overrides(Arena *arena, const Json *file, const char *hf
     return merge_deeply(arena, file, overrides);
 }
 
+// Or, as with the last two, only asks vLLM for what is always allowed here.
 static bool is_read_elsewhere(Str key) {
     return str_is(key, "architectures") || str_is(key, "model_type") || str_is(key, "quantization_config") ||
-           str_is(key, "eos_token_id");
+           str_is(key, "eos_token_id") || str_is(key, "is_matryoshka") ||
+           str_is(key, "matryoshka_dimensions");
 }
 
 static bool refuse_key(const char *parent, Str key, Error *error) {

@@ -11,6 +11,7 @@
 #include "server/anthropic/reading.h"
 #include "server/generate/generation.h"
 #include "server/openai/completions.h"
+#include "server/openai/embeddings.h"
 #include "server/openai/lookups.h"
 #include "server/openai/responses.h"
 
@@ -73,6 +74,7 @@ static const Route routes[] = {
     {"/v1/messages", .protocol = &messages_protocol, .renders = true},
     {"/v1/messages/count_tokens", .post = messages_count_tokens, .protocol = &messages_protocol,
      .renders = true},
+    {"/v1/embeddings", .protocol = &embedding_protocol},
     {"/v1/models", .get = lookup_models},
     {"/tokenize", .post = lookup_tokens, .renders = true},
     {"/detokenize", .post = lookup_text},
@@ -90,6 +92,13 @@ static bool check_model(const Service *service, const Fields *body) {
     if (!model.size || flag_list_has(names, model)) return !body->refusal->status;
     return refuse(body->refusal, 404, "model", "The model `%.100s` does not exist; this server has `%s`.",
                   model.data, names.items[0]);
+}
+
+static bool check_runner(const Service *service, const Route *route, Refusal *refusal) {
+    bool pools = service->pooling.size;
+    if (!generates(route) || pools == (route->protocol == &embedding_protocol)) return true;
+    return refuse(refusal, 404, NULL, "This server only %s; %s needs one with --runner %s.",
+                  pools ? "embeds" : "generates", route->path, pools ? "generate" : "pooling");
 }
 
 // NULL if refused.
@@ -117,7 +126,8 @@ static void read_call(void *context) {
     meter_start(&call->holding);
     body.object = parse_body(&scratch, buffer_str(&call->body), &call->refusal);
     buffer_free(&call->body);
-    if (body.object && check_model(call->service, &body)) {
+    if (body.object && check_runner(call->service, call->route, &call->refusal) &&
+        check_model(call->service, &body)) {
         if (generates(call->route)) call->request = call->route->protocol->read(call->service, &body);
         if (call->route->post) call->route->post(call->service, &body, &call->reply);
         call->streams = call->refusal.prompt_tokens && field_bool(&body, "stream", false);

@@ -143,7 +143,8 @@ static bool plan_or_follow(const ServeOptions *options, Arena *arena, Error *err
     NodeOptions nodes = options->nodes.options;
     unsigned files = HUB_CONFIG | (options->dry_run || engine.dummy_weights ? 0 : HUB_WEIGHTS);
     engine.model_folder = hub_resolve(arena, options->model, options->revision, files, NULL, error);
-    if (!engine.model_folder) return false;
+    if (!engine.model_folder || !serve_options_choose_runner(options, &engine, &(Pooling){0}, error))
+        return false;
     if (options->dry_run) return runner_dry_run(&engine, options->device_memory, error);
     return nodes_prepare(arena, &nodes, &engine, &serve_command, offsetof(ServeOptions, engine), error) &&
            deployment_follow(&engine, &nodes, error);

@@ -41,3 +41,19 @@ def check_accuracy(folder, answers, count):
         ours, theirs = torch.cat(parts, dim=1).square().mean(dim=1).sqrt().tolist()
         print(f"{phase}: our error is {ours:.4f}, and that of transformers in bf16 {theirs:.4f}")
         assert ours <= 2 * theirs, phase
+
+
+@torch.inference_mode()
+def check_embeddings(folder, prompts, embeddings):
+    """Likewise for the last token's hidden state, normalised."""
+    states = []
+    for dtype in torch.float32, torch.bfloat16:
+        model = transformers.AutoModel.from_pretrained(folder, dtype=dtype)
+        last = [model(torch.tensor([prompt])).last_hidden_state[0, -1].float() for prompt in prompts]
+        states.append(torch.nn.functional.normalize(torch.stack(last)))
+    exact, rounded = states
+    ours, theirs = (
+        (each - exact).square().sum(1).mean().sqrt() for each in (torch.tensor(embeddings), rounded)
+    )
+    print(f"embeddings: our error is {ours:.4f}, and that of transformers in bf16 {theirs:.4f}")
+    assert ours <= 2 * theirs

@@ -114,8 +114,9 @@ def test_only_the_needed_files_come(hub, user):
     assert "100%" in user.log and "\r" not in user.log and "\033" not in user.log
 
 
-def test_the_files_of_a_quantisation_or_an_adapter_come_with_the_config(hub, user):
+def test_the_files_of_a_quantisation_an_adapter_or_pooling_come_with_the_config(hub, user):
     names = ["config", "hf_quant_config", "quant_config", "quantize_config", "adapter_config"]
+    names += ["modules", "1_Pooling/config"]
     files = {f"{name}.json": name.encode() for name in names}
     hub.publish(files | UNWANTED)
     assert contents(user.download(files=CONFIG)) == files

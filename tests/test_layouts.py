@@ -68,7 +68,8 @@ def checkpoint(tmp_path_factory):
             return make_checkpoint(folder, **MODELS[name])
         architecture, config = RECURRENT_MODELS["qwen3_next"]
         write_json(
-            make_checkpoint(folder, files=0) / "config.json", config | {"architectures": [architecture]}
+            make_checkpoint(folder, files=0) / "config.json",
+            config | {"architectures": [architecture], "model_type": "qwen3_next"},
         )
         write_weights(folder, recurrent_tensors("qwen3_next", config))
         return folder

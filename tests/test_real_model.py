@@ -5,7 +5,7 @@ import subprocess
 
 import huggingface_hub
 import pytest
-from reference import CPU, CUDA, check_accuracy
+from reference import CPU, CUDA, check_accuracy, check_embeddings
 from scores import complete
 from support import serve
 
@@ -16,6 +16,15 @@ QUESTION = {
     "temperature": 0,
     "max_tokens": 10,
 }
+TEXTS = [
+    "The lighthouse keeper climbed the stairs each evening, wound the clockwork, and watched the ships",
+    "def fibonacci(n):\n    if n < 2:\n        return n\n    return",
+]
+
+
+def cached_folder():
+    """The server has put the files in the hub's cache."""
+    return huggingface_hub.try_to_load_from_cache(MODEL, "config.json").removesuffix("config.json")
 
 
 @pytest.fixture(scope="module", params=[CPU, CUDA])
@@ -40,12 +49,14 @@ def test_openai_client_gets_an_answer(server):
 
 
 def test_logprobs_agree_with_transformers(server):
-    texts = [
-        "The lighthouse keeper climbed the stairs each evening, wound the clockwork, and watched the ships",
-        "def fibonacci(n):\n    if n < 2:\n        return n\n    return",
-    ]
-    prompts = [server.post("/tokenize", prompt=text)["tokens"] for text in texts]
+    prompts = [server.post("/tokenize", prompt=text)["tokens"] for text in TEXTS]
     _, answers = complete(server, prompts, 16, echo=True)
-    # The server has put the files in the hub's cache.
-    folder = huggingface_hub.try_to_load_from_cache(MODEL, "config.json").removesuffix("config.json")
-    check_accuracy(folder, answers, 16)
+    check_accuracy(cached_folder(), answers, 16)
+
+
+@pytest.mark.parametrize("device", [CPU, CUDA])
+def test_embeddings_agree_with_transformers(device):
+    with serve(MODEL, *device, "--runner", "pooling", "--gpu-memory-utilization", 0.25) as server:
+        prompts = [server.post("/tokenize", prompt=text)["tokens"] for text in TEXTS]
+        embeddings = [item["embedding"] for item in server.post("/v1/embeddings", input=TEXTS)["data"]]
+    check_embeddings(cached_folder(), prompts, embeddings)

@@ -129,6 +129,7 @@ Str outcome_encode(Buffer *out, const Outcome *outcome) {
     PUT_ARRAY(out, &outcome->drawn);
     PUT_ARRAY(out, &outcome->drawn_scores);
     PUT_ARRAY(out, &outcome->prompt_scores);
+    PUT_ARRAY(out, &outcome->embeddings);
     return buffer_str(out);
 }
 
@@ -137,10 +138,12 @@ void outcome_decode(Str message, Outcome *outcome) {
     TAKE_ARRAY(&message, &outcome->drawn);
     TAKE_ARRAY(&message, &outcome->drawn_scores);
     TAKE_ARRAY(&message, &outcome->prompt_scores);
+    TAKE_ARRAY(&message, &outcome->embeddings);
 }
 
 void outcome_free(Outcome *outcome) {
     free(outcome->drawn.items);
     free(outcome->drawn_scores.items);
     free(outcome->prompt_scores.items);
+    free(outcome->embeddings.items);
 }

@@ -4,6 +4,7 @@
 #include "comm/choice.h"
 #include "kernels/device.h"
 #include "models/fingerprint.h"
+#include "models/pooling.h"
 
 // A constrained sequence's two, and the snapshot that it starts from.
 enum { LEAST_STATES = 3 };
@@ -54,6 +55,7 @@ typedef struct {
     bool fp8_weights; // rounds those of a checkpoint that has none
     bool fp8_cache;
     DeviceOptions device;
+    RunnerKind runner; // with RUNNER_POOLING every request embeds, and otherwise none
     Layout layout;
     bool expert_parallel;
     const char *devices; // the GPU of each of this node's ranks, as in "2,3", or NULL

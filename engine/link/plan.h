@@ -48,4 +48,6 @@ typedef struct {
     ARRAY(int32_t) drawn; // one for each entry that draws, in order; NO_TOKEN if the logits were not finite
     ARRAY(Score) drawn_scores;  // one for each of those that has top_logprobs >= 0
     ARRAY(Score) prompt_scores; // `scored_count` for each entry, in order
+    // A runner that pools gives only these: the last token's final hidden state, for each entry that draws.
+    ARRAY(Bf16) embeddings;
 } Outcome;

@@ -11,7 +11,8 @@ typedef struct Sequence Sequence;
 typedef struct {
     const int32_t *prompt;
     int prompt_count;
-    int max_tokens; // 0 only with score_prompt
+    int max_tokens;     // 0 only with score_prompt or an embedding_size
+    int embedding_size; // the model's hidden size where the runner pools, and otherwise 0
     const int32_t *stop_tokens;
     int stop_token_count;
     Sampling sampling;
@@ -43,11 +44,12 @@ typedef enum { FINISH_NONE, FINISH_STOP, FINISH_LENGTH, FINISH_CANCELLED, FINISH
 // tokens. Exactly one, the last, has a `finish`.
 typedef struct {
     void *owner;
-    int32_t token;       // or -1 if the event only finishes; with FINISH_STOP, the stop token
-    bool in_prompt;      // the token is the prompt's
-    const Score *score;  // or NULL; valid during the handler
-    int cached_count;    // how many prompt tokens came from the prefix cache
-    double scheduled_at; // the clock_seconds at which it first got into a step, or 0 if it never has
+    int32_t token;          // or -1 if the event only finishes; with FINISH_STOP, the stop token
+    bool in_prompt;         // the token is the prompt's
+    const Score *score;     // or NULL; valid during the handler
+    const float *embedding; // or NULL; likewise. It comes alone, with FINISH_STOP
+    int cached_count;       // how many prompt tokens came from the prefix cache
+    double scheduled_at;    // the clock_seconds at which it first got into a step, or 0 if it never has
     Finish finish;
     const char *failure; // with FINISH_ERROR, the cause; valid during the handler
 } EngineEvent;

@@ -74,7 +74,8 @@ static void finish_bare(Scheduler *scheduler, Sequence *sequence, Finish reason,
 
 void scheduler_add(Scheduler *scheduler, Sequence *sequence) {
     const GenerationRequest *request = &sequence->request;
-    INVARIANT(request->prompt_count > 0 && (request->max_tokens > 0 || request->score_prompt));
+    INVARIANT(request->prompt_count > 0 &&
+              (request->max_tokens > 0 || request->score_prompt || request->embedding_size));
     INVARIANT(request->max_tokens <= scheduler->limits.max_model_len - request->prompt_count);
     INVARIANT(request->top_logprobs >= 0 || !request->score_prompt);
     INVARIANT(request->bias_count <= scheduler->limits.bias_room);
@@ -387,6 +388,21 @@ static void record_token(Scheduler *scheduler, Sequence *sequence, int32_t token
     }
 }
 
+static void record_embedding(Scheduler *scheduler, Sequence *sequence, const Bf16 *values) {
+    if (sequence->state == SEQUENCE_FINISHED) return;
+    sequence->embedding = NEW(float, sequence->request.embedding_size);
+    for (int i = 0; i < sequence->request.embedding_size; i++) {
+        sequence->embedding[i] = bf16_to_float(values[i]);
+        if (isfinite(sequence->embedding[i])) continue;
+        finish_bare(scheduler, sequence, FINISH_ERROR,
+                    "the embedding is not finite; check the model's weights");
+        return;
+    }
+    EngineEvent *event = events_add(&scheduler->events, sequence, NO_TOKEN, NULL);
+    event->embedding = sequence->embedding;
+    finish(scheduler, sequence, event, FINISH_STOP);
+}
+
 static void retire_oldest_step(Scheduler *scheduler) {
     ScheduledSpans *step = &scheduler->steps[scheduler->oldest_step];
     while (step->count > 0) sequence_drop(step->items[--step->count].sequence);
@@ -406,7 +422,11 @@ void scheduler_record(Scheduler *scheduler, const Outcome *outcome) {
             record_prompt_scores(scheduler, span, &outcome->prompt_scores.items[prompt_scores]);
             prompt_scores += span->scored_count;
         }
-        if (span->draws) {
+        size_t embedding_size = span->sequence->request.embedding_size;
+        if (span->draws && embedding_size) {
+            INVARIANT((draws + 1) * embedding_size <= outcome->embeddings.count);
+            record_embedding(scheduler, span->sequence, &outcome->embeddings.items[draws++ * embedding_size]);
+        } else if (span->draws) {
             bool scored = span->sequence->request.top_logprobs >= 0;
             INVARIANT(draws < outcome->drawn.count && draw_scores + scored <= outcome->drawn_scores.count);
             const Score *score = scored ? &outcome->drawn_scores.items[draw_scores++] : NULL;

@@ -65,6 +65,7 @@ void sequence_drop(Sequence *sequence) {
     }
     constraint_matcher_free(sequence->matcher);
     free(sequence->tokens.items);
+    free(sequence->embedding);
     free(sequence->table.ids.items);
     free(sequence);
 }

@@ -11,6 +11,7 @@ struct Sequence {
     GenerationRequest request; // its prompt is in `tokens`, and its other arrays in `lists`
     struct Lists *lists;
     ARRAY(int32_t) tokens; // the prompt, then what was drawn
+    float *embedding;      // or NULL
     SequenceState state;
     TAILQ_ENTRY(Sequence) in_queue;
     int holders; // the caller, and each step in flight that it is part of
@@ -67,6 +68,7 @@ static inline int sequence_length(const Sequence *sequence) {
 
 // How many of its tokens are to be computed: all, unless nothing may follow the last.
 static inline int sequence_goal(const Sequence *sequence) {
+    if (sequence->request.embedding_size) return sequence->request.prompt_count;
     int length = sequence_length(sequence);
     return length < sequence->request.prompt_count + sequence->request.max_tokens ? length : length - 1;
 }

@@ -47,7 +47,7 @@ static void draw_group(Runner *runner, const Step *step, int first) {
 static void start_step(Runner *runner, const Step *step, bool with_draws) {
     Batch batch = batch_of(runner, step);
     model_forward(runner->model, &batch);
-    if (!step->size.draws || !runner->model->is_last) return;
+    if (!step->size.draws || !runner->model->is_last || runner->pools) return;
     compute_logits(runner, step, 0);
     if (with_draws) draw_group(runner, step, 0);
 }
@@ -78,6 +78,17 @@ static void finish_draws(Runner *runner, const Step *step, const InFlight *fligh
     if (flight->draw_count) {
         device->ops->copy(device, flight->results.drawn, results->drawn,
                           flight->draw_count * sizeof(int32_t));
+    }
+}
+
+static void copy_embeddings(Runner *runner, const Step *step, const InFlight *flight) {
+    Batch batch = batch_of(runner, step);
+    size_t size = runner->model->config.hidden_size;
+    for (int first = 0; first < flight->draw_count; first += LOGIT_ROWS) {
+        Residual states =
+            model_hidden_states(runner->model, &batch, step->draw_rows + first, group_size(step, first));
+        runner->device->ops->copy(runner->device, flight->embeddings + first * size, states.normed,
+                                  states.rows * size * sizeof(Bf16));
     }
 }
 
@@ -153,7 +164,7 @@ static const DecodeGraph *find_graph(const Runner *runner, StepSize size) {
 }
 
 static void finish_step(Runner *runner, const Step *step, const InFlight *flight) {
-    finish_draws(runner, step, flight);
+    (runner->pools ? copy_embeddings : finish_draws)(runner, step, flight);
     score_prompts(runner, step, flight);
     runner->device->ops->record_event(runner->device, (int)(runner->submitted++ % STEPS_A_RANK));
 }
@@ -212,6 +223,12 @@ bool runner_collect(Runner *runner, Outcome *outcome) {
     runner->collected++;
     const InFlight *flight = &runner->flights[number];
     outcome->drawn.count = outcome->drawn_scores.count = outcome->prompt_scores.count = 0;
+    outcome->embeddings.count = 0;
+    if (runner->pools) {
+        ARRAY_APPEND(&outcome->embeddings, flight->embeddings,
+                     (size_t)flight->draw_count * runner->model->config.hidden_size);
+        return true;
+    }
     for (int i = 0; i < flight->draw_count; i++) {
         ARRAY_PUSH(&outcome->drawn, flight->results.drawn[i]);
         if (flight->step.draw_top_counts[i] >= 0)

@@ -83,6 +83,9 @@ static bool claim_cache(Runner *runner, const EngineLimits *limits, Error *error
     for (int i = 0; i < STEPS_A_RANK; i++) {
         runner->flights[i].buffer = claim_staging(&claim, 1, step_bytes);
         runner->flights[i].results = claim_results(&claim, claim_staging, &runner->largest);
+        if (runner->pools)
+            runner->flights[i].embeddings = claim_staging(&claim, runner->largest.draws,
+                                                          runner->model->config.hidden_size * sizeof(Bf16));
     }
     return !claim.failed ||
            error_set(error,
@@ -98,6 +101,7 @@ static Model *open_model(const EngineOptions *options, int rank, Error *error) {
     Model *model = model_open(options->model_folder, options->hf_overrides, place, error);
     if (!model) return NULL;
     model_use_fp8(model, options->fp8_weights, options->fp8_cache);
+    if (options->runner == RUNNER_POOLING) model_drop_lm_head(model);
     const Rope *rope = &model->config.rope;
     if (!rope->is_dynamic || options->max_model_len <= rope->max_length) return model;
     error_set(error, "--max-model-len is %d, but dynamic RoPE is supported only within the trained %d tokens",
@@ -249,7 +253,8 @@ static void prepare_steps(Runner *runner, const EngineOptions *options, const En
     rank_group_barrier(&runner->peers.group); // so that no kernel spins while a peer takes its memory
     double start = clock_seconds();
     if (runner->device->is_gpu) warm_up(runner, limits);
-    if (runner->device->ops->launch_graph && !options->enforce_eager) capture_decoding(runner);
+    if (runner->device->ops->launch_graph && !options->enforce_eager && !runner->pools)
+        capture_decoding(runner);
     runner_check_peers(runner);
     if (runner->peers.group.rank == 0 && runner->graphs.count)
         log_info("captured decode graphs for %zu batch sizes in %.2f s", runner->graphs.count,
@@ -286,6 +291,7 @@ Runner *runner_open(Device *device, const Peers *peers, const EngineOptions *opt
     Runner *runner = NEW(Runner, 1);
     runner->device = device;
     runner->peers = *peers;
+    runner->pools = options->runner == RUNNER_POOLING;
     Model *model = runner->model = open_model(options, peers->group.rank, error);
     if (model) model->comm = peers->comm, model->handoff = peers->handoff;
     Checkpoint checkpoint = {0};

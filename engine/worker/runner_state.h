@@ -20,6 +20,7 @@ typedef struct {
     Results results;
     TokenBias *new_biases; // staging memory, on the way to the device's tables
     uint32_t *new_masks;
+    Bf16 *embeddings; // staging memory, if the runner pools
 } InFlight;
 
 // The CUDA graphs for a step of up to `size` sequences, each of which computes one token and draws one.
@@ -32,6 +33,7 @@ struct Runner {
     Device *device;
     Peers peers;
     Model *model;
+    bool pools; // each draw gives an embedding, and no token
     int block_size;
     StepSize largest;
     int bias_room, mask_rows;

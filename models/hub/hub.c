@@ -27,6 +27,8 @@ static const struct {
     {"quant_config.json", HUB_CONFIG, OPTIONAL},
     {"quantize_config.json", HUB_CONFIG, OPTIONAL},
     {"adapter_config.json", HUB_CONFIG, OPTIONAL},
+    {"modules.json", HUB_CONFIG, OPTIONAL},
+    {"1_Pooling/config.json", HUB_CONFIG, OPTIONAL},
     {"tokenizer.json", HUB_TOKENIZER, REQUIRED},
     {"tokenizer_config.json", HUB_TOKENIZER, USUAL},
     {"special_tokens_map.json", HUB_TOKENIZER, OPTIONAL},

@@ -5,7 +5,7 @@
 #include "base/memory.h"
 
 typedef enum {
-    HUB_CONFIG = 1,    // config.json, generation_config.json, and those of a quantisation or an adapter
+    HUB_CONFIG = 1, // config.json, generation_config.json, and those of a quantisation, an adapter or pooling
     HUB_TOKENIZER = 2, // tokenizer.json, tokenizer_config.json, special_tokens_map.json, chat templates
     HUB_WEIGHTS = 4,   // the safetensors files
 } HubFiles;

@@ -2,12 +2,14 @@
 #include "base/numbers.h"
 #include "models/safetensors/tensor.h"
 
-// A model that also sees has its text side one level further down.
+// A model that also sees has its text side one level further down, and a base model has no such level.
 static Tensor *tensor_named(Checkpoint *checkpoint, const char *name) {
     int32_t index = map_get(&checkpoint->names, str_from(name));
     if (index == MAP_ABSENT && str_starts_with(str_from(name), STR("model."))) {
-        name = str_format(&checkpoint->arena, "model.language_model%s", strchr(name, '.'));
+        const char *rest = name + strlen("model.");
+        name = str_format(&checkpoint->arena, "model.language_model.%s", rest);
         index = map_get(&checkpoint->names, str_from(name));
+        if (index == MAP_ABSENT) index = map_get(&checkpoint->names, str_from(rest));
     }
     return index == MAP_ABSENT ? NULL : &checkpoint->tensors.items[index];
 }

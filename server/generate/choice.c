@@ -124,6 +124,8 @@ static void watch_for_stop_strings(Choice *choice, Str added) {
 void choice_advance(Choice *choice, const EngineEvent *event) {
     choice->cached_count = event->cached_count;
     choice->finish = event->finish;
+    if (event->embedding)
+        ARRAY_APPEND(&choice->embedding, event->embedding, choice->request->embedding.dimensions);
     if (event->in_prompt && event->token >= 0) {
         score_prompt_token(choice, event->token, event->score);
     } else if (event->token >= 0) {
@@ -152,5 +154,6 @@ void choice_free(Choice *choice) {
     message_free(&choice->message);
     logprobs_free(&choice->logprobs);
     free(choice->tokens.items);
+    free(choice->embedding.items);
     free(choice->stop_matches);
 }

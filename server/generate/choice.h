@@ -12,6 +12,7 @@ typedef struct {
     Message message;
     Logprobs logprobs;
     Tokens tokens; // only with return_token_ids
+    ARRAY(float) embedding;
     // How far the protocol has come with it.
     bool announced;
     size_t announced_parts, announced_calls;

@@ -55,6 +55,13 @@ static size_t footprint(const Request *request, size_t token_text, int most_toke
     return request->holding.size + lists + choices * request->n + 2 * with_slack(largest_output);
 }
 
+// The engine holds each whole, and its choice the part that is kept. One at a time is written, as above.
+static size_t embeddings_footprint(const Service *service, const Request *request) {
+    size_t kept = request->embedding.dimensions;
+    size_t each = (service->pooling.size + with_slack(kept)) * sizeof(float);
+    return each * request->prompt_count + 2 * with_slack(kept * sizeof "-1.23456789e-01");
+}
+
 static int expected_tokens(const Request *request) {
     bool can_end = request->stop_token_count > request->own_stop_token_count;
     bool keeps_many_scores = request->top_logprobs >= 0 && request->prompt_count * request->n > 1;
@@ -63,7 +70,9 @@ static int expected_tokens(const Request *request) {
 
 bool footprint_reserve(const Service *service, Request *request) {
     size_t text = token_text_size(service, request), largest = quota_largest(&service->quota);
-    size_t needed = footprint(request, text, INT32_MAX, !request->stream || request->protocol->repeats);
-    size_t expected = footprint(request, text, expected_tokens(request), true);
+    size_t embeddings = embeddings_footprint(service, request);
+    size_t needed =
+        footprint(request, text, INT32_MAX, !request->stream || request->protocol->repeats) + embeddings;
+    size_t expected = footprint(request, text, expected_tokens(request), true) + embeddings;
     return holding_reserve(&request->holding, needed > largest ? needed : MIN(expected, largest));
 }

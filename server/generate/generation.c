@@ -152,6 +152,7 @@ static void prepare_lane(Generation *generation, int index) {
         .prompt = prompt->tokens.items,
         .prompt_count = (int)prompt->tokens.count,
         .max_tokens = prompt->max_tokens,
+        .embedding_size = generation->service->pooling.size,
         .stop_tokens = request->stop_tokens,
         .stop_token_count = request->stop_token_count,
         .sampling = request->sampling,

@@ -24,7 +24,8 @@ typedef struct {
     const ChatPrompt *chat; // or NULL
     Str chat_echo;
     bool add_special;
-    int most_tokens; // a longer prompt loses its beginning; 0 for no such limit
+    int most_tokens;  // a longer prompt is cut; 0 for no such limit
+    bool keeps_start; // rather than its end
 } Reader;
 
 bool prompt_encode(const Service *service, const Fields *body, const char *name, Str text, Str mask,
@@ -79,7 +80,7 @@ static bool check_not_hopeless(const Reader *reader, Str text, Str mask, Tokens 
     return true;
 }
 
-// How many tokens, such as a BOS, the tokenizer has put before the text.
+// How many tokens the tokenizer has added on the side that is cut: a BOS before the text, or an EOS after it.
 static size_t count_added(const Reader *reader, const Tokens *tokens) {
     Tokens added = {0};
     size_t count = 0;
@@ -87,16 +88,16 @@ static size_t count_added(const Reader *reader, const Tokens *tokens) {
         prompt_encode(reader->service, reader->body, reader->name, STR(""), STR(""), true, &added);
     while (count < MIN(added.count, tokens->count) && added.items[count] == tokens->items[count]) count++;
     free(added.items);
-    return count;
+    return reader->keeps_start ? added.count - count : count;
 }
 
-// The first `kept` tokens stay too, if that leaves room for any others.
-static void keep_end(const Reader *reader, Tokens *tokens, size_t kept) {
+// On the side that is cut, the outermost `kept` tokens stay too, if that leaves room for any others.
+static void cut(const Reader *reader, Tokens *tokens, size_t kept) {
     size_t most = (size_t)reader->most_tokens;
     if (!most || tokens->count <= most) return;
     if (kept >= most) kept = 0;
-    memmove(tokens->items + kept, tokens->items + tokens->count - most + kept,
-            (most - kept) * sizeof *tokens->items);
+    size_t head = reader->keeps_start ? most - kept : kept, tail = most - head;
+    memmove(tokens->items + head, tokens->items + tokens->count - tail, tail * sizeof *tokens->items);
     tokens->count = most;
 }
 
@@ -144,7 +145,7 @@ static bool read_text(const Reader *reader, Str text, Prompt *prompt) {
             tokens->items[i], vocabulary - 1);
     }
     prompt->echo = str_copy(&reader->request->arena, reader->request->echo ? text : reader->chat_echo);
-    if (reader->most_tokens) keep_end(reader, tokens, count_added(reader, tokens));
+    if (reader->most_tokens) cut(reader, tokens, count_added(reader, tokens));
     return fit_context(reader, prompt);
 }
 
@@ -154,7 +155,7 @@ static bool read_ids(const Reader *reader, const Json *ids, Prompt *prompt) {
     tokens->count = ids->count;
     if (!field_token_ids(reader->body, reader->name, ids, reader->service->limits.vocabulary, tokens->items))
         return false;
-    keep_end(reader, tokens, 0);
+    cut(reader, tokens, 0);
     if (!fit_context(reader, prompt)) return false;
     if (reader->request->echo)
         prompt->echo = prompt_decode(reader->service, &reader->request->arena, tokens->items, tokens->count);
@@ -172,6 +173,9 @@ static bool read_prompts(const Reader *reader, const Json *value) {
     Request *request = reader->request;
     bool several = json_is(value, JSON_ARRAY) && value->count && !json_is_number(&value->items[0]);
     size_t count = several ? value->count : 1, n = (size_t)request->n;
+    if (count > MAX_CHOICES && request->embedding.dimensions)
+        return field_refuse(reader->body, reader->name, "has %zu entries; the most is %d", count,
+                            MAX_CHOICES);
     if (count * n > MAX_CHOICES)
         return field_refuse(reader->body, reader->name, "and n ask for %zu choices; the most is %d",
                             count * n, MAX_CHOICES);
@@ -203,6 +207,7 @@ static int read_truncation(const Reader *reader) {
     if (!most && json_get(body->object, name)) field_refuse(body, name, "must be -1 or at least 1");
     if (most && request->echo) field_refuse(body, name, "cannot be given together with echo");
     if (most >= 0) return most;
+    if (request->embedding.dimensions) return context;
     int usual = usual_max_tokens(reader), room = request->max_tokens;
     if (room < 0) room = MIN(usual ? usual : USUAL_ROOM_FOR_REPLY, context / 4);
     if (request->max_tokens_shrinks) room = MIN(room, context / 4);
@@ -211,10 +216,14 @@ static int read_truncation(const Reader *reader) {
 
 void prompts_read(const Service *service, const Fields *body, const ChatPrompt *chat, Request *request) {
     Reader reader = {service, body, request, .name = chat ? "messages" : "prompt", .chat = chat};
+    if (request->embedding.dimensions) {
+        reader.name = "input";
+        reader.keeps_start = !str_is(field_string(body, "truncation_side"), "left");
+    }
     reader.add_special = field_bool(body, "add_special_tokens", !chat); // a chat template writes its own BOS
     reader.most_tokens = read_truncation(&reader);
     if (chat && field_bool(body, "echo", false)) reader.chat_echo = chat->last_reply;
     if (body->refusal->status) return;
     Json text = json_of_string(chat ? chat->text : STR(""));
-    read_prompts(&reader, chat ? &text : json_get(body->object, "prompt"));
+    read_prompts(&reader, chat ? &text : json_get(body->object, reader.name));
 }

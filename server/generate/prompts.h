@@ -7,7 +7,8 @@
 // The most bytes of text that echo, over all choices, or /detokenize gives back.
 enum { MAX_RETURNED_TEXT = 64 << 20 };
 
-// Fills in the prompts of a request whose lengths and reply form are read. `chat` is NULL for a completion.
+// Fills in the prompts of a request whose lengths and reply form are read. `chat` is NULL for a completion or
+// an embedding.
 void prompts_read(const Service *service, const Fields *body, const ChatPrompt *chat, Request *request);
 
 // Appends the ids of text that came from the field `name`. Its mask is a chat's, or else the text itself.

@@ -156,3 +156,17 @@ Request *request_read_translated(const Service *service, const Fields *chat) {
 Request *request_read_completion(const Service *service, const Fields *body) {
     return read_request(service, body, false, NEW(Request, 1));
 }
+
+Request *request_read_embedding(const Service *service, const Fields *body, EmbeddingForm form) {
+    Request *request = NEW(Request, 1);
+    *request = (Request){.n = 1, .top_logprobs = -1, .embedding = form};
+    INVARIANT(uv_random(NULL, NULL, &request->id, sizeof request->id, 0, NULL) == 0);
+    read_salt(body, request);
+    prompts_read(service, body, NULL, request);
+    if (request_copied_ids(request) > MAX_COPIED_IDS)
+        field_refuse(body, "input", "makes %zu tokens; the most is %d. Split the request",
+                     request_copied_ids(request), MAX_COPIED_IDS);
+    if (!body->refusal->status) return request;
+    request_free(request);
+    return NULL;
+}

@@ -8,3 +8,4 @@ Request *request_read_chat(const Service *service, const Fields *body);
 // For the result of translation_finish, even if that was refused.
 Request *request_read_translated(const Service *service, const Fields *chat);
 Request *request_read_completion(const Service *service, const Fields *body);
+Request *request_read_embedding(const Service *service, const Fields *body, EmbeddingForm form);

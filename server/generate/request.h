@@ -12,6 +12,12 @@ typedef struct {
     int max_tokens;
 } Prompt;
 
+// Zero in a request that generates.
+typedef struct {
+    int dimensions; // the first so many are kept
+    bool normalize, base64;
+} EmbeddingForm;
+
 typedef struct Protocol Protocol;
 
 typedef struct {
@@ -47,6 +53,7 @@ typedef struct {
     bool include_stop, skip_special_tokens;
     int top_logprobs; // or -1 for no log-probabilities
     bool tokens_as_ids, return_token_ids;
+    EmbeddingForm embedding;
     // From a protocol's reader, for its writer.
     Str repeated;              // JSON from the body that the reply repeats
     const Json *renamed_tools; // those that the model is shown otherwise than the client gave them
@@ -59,7 +66,8 @@ typedef struct {
 size_t request_copied_ids(const Request *request);
 // All but a bare echo do.
 static inline bool request_needs_model(const Request *request, const Prompt *prompt) {
-    return prompt->max_tokens > 0 || (request->echo && request->top_logprobs >= 0);
+    return prompt->max_tokens > 0 || request->embedding.dimensions ||
+           (request->echo && request->top_logprobs >= 0);
 }
 // A copy that lives as long as the request.
 const Json *request_keep(Request *request, const Json *value);

@@ -127,6 +127,11 @@ static void settle_end_tokens(Service *service) {
 }
 
 static void log_what_is_served(const Service *service) {
+    if (service->pooling.size) {
+        log_info("embedding by the last token, in %d dimensions, %snormalised", service->pooling.size,
+                 service->pooling.normalize ? "" : "not ");
+        return;
+    }
     const Sampling *sampling = &service->defaults.sampling;
     log_info("default sampling: temperature %g, top_p %g, top_k %d, min_p %g, repetition_penalty %g, "
              "presence_penalty %g, frequency_penalty %g",
@@ -149,6 +154,7 @@ bool service_load(Service *service, const ServeOptions *options, void (*wake)(vo
     if (!find_folders(service, &engine.model_folder, &text.folder, error)) return false;
     NodeOptions nodes = options->nodes.options;
     if (!load_defaults(service, &engine, error) ||
+        !serve_options_choose_runner(options, &engine, &service->pooling, error) ||
         !nodes_prepare(&service->arena, &nodes, &engine, &serve_command, offsetof(ServeOptions, engine),
                        error))
         return false;

@@ -17,6 +17,7 @@ typedef struct {
     // Fixed once loaded, and so safe from any thread.
     const ServeOptions *options;
     EngineLimits limits;
+    Pooling pooling;
     Tokenizer *tokenizer;             // or NULL
     ChatTemplate *chat_template;      // or NULL
     const Json *tokenizer_info;       // or NULL

@@ -162,7 +162,7 @@ static void observe(Metrics *metrics, Measure measure, double value) {
 void metrics_record_event(Metrics *metrics, Timeline *timeline, const EngineEvent *event) {
     bool generated = event->token >= 0 && !event->in_prompt;
     bool only_scored = !generated && event->finish == FINISH_LENGTH && event->scheduled_at > 0;
-    if (!generated && !only_scored) return;
+    if (!generated && !only_scored && !event->embedding) return;
     double now = clock_seconds();
     if (timeline->first_token_at == 0) {
         timeline->scheduled_at = event->scheduled_at;

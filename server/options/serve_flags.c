@@ -100,6 +100,15 @@ static const Flag flags[] = {
     {"--hf-overrides --json-model-override-args", FLAG_OBJECT, FIELD(hf_overrides),
      .help = "Values that replace those of config.json."},
     {"--rope-scaling", FLAG_OBJECT, FIELD(rope_scaling), .help = "The same as --hf-overrides.rope_scaling."},
+    {"--runner", FLAG_CHOICE, FIELD(engine.runner), .preset = "auto", .choices = "auto generate pooling none",
+     .help = "pooling serves /v1/embeddings in place of generation. auto and none choose it for a model that "
+             "has a modules.json, or is named without a head, as Qwen3Model is."},
+    {"--convert --task", FLAG_CHOICE, FIELD(convert), .preset = "auto", .choices = "auto generate embed none",
+     .help = "embed means --runner pooling, and generate --runner generate."},
+    {"--is-embedding", FLAG_SWITCH, FIELD(is_embedding), .help = "The same as --runner pooling."},
+    {"--pooler-config --override-pooler-config", FLAG_OBJECT, FIELD(pooler_config),
+     .help = "Wins over the model's files. pooling_type must be LAST; use_activation says whether embeddings "
+             "are normalised."},
 
     {"--tokenizer --tokenizer-path", FLAG_TEXT, FIELD(tokenizer),
      .help = "Take the tokenizer and the chat template from this folder or hub name."},
@@ -278,8 +287,6 @@ static const Flag flags[] = {
     {"--middleware --tool-parser-plugin --reasoning-parser-plugin --logits-processors --worker-cls "
      "--scheduler-cls",
      FLAG_LIST, .use = FLAG_REFUSED, .help = "lockstep runs no Python."},
-    {"--task --runner --convert", FLAG_TEXT, .use = FLAG_REFUSED, .neutral = "auto generate none",
-     .help = "Only generation is served."},
     {"--tokenizer-mode --config-format", FLAG_TEXT, .use = FLAG_REFUSED, .neutral = "auto hf slow",
      .help = "Only Hugging Face's tokenizer.json and config.json are read; leave it out."},
     {"--chat-template-content-format", FLAG_TEXT, .use = FLAG_REFUSED, .neutral = "auto string",
@@ -314,7 +321,7 @@ static const Flag flags[] = {
      "--kv-cache-dtype-skip-layers --cpu-offload-params --offload-params --lora-target-modules "
      "--collect-detailed-traces",
      FLAG_LIST, .use = FLAG_REFUSED, .help = LACKED},
-    {"--quantization-config --model-class-overrides --pooler-config --sleep-mode-backend "
+    {"--quantization-config --model-class-overrides --sleep-mode-backend "
      "--io-processor-plugin --mamba-cache-philox-rounds --dcp-kv-cache-interleave-size "
      "--cp-kv-cache-interleave-size --data-parallel-coordinator-startup-timeout-seconds --ubatch-size "
      "--elastic-ep-max-dp-size --dbo-decode-token-threshold --dbo-prefill-token-threshold --dbo-schedule "

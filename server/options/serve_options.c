@@ -119,6 +119,26 @@ static bool settle_tools(ServeOptions *options, Error *error) {
            error_prefix(error, "--tool-call-parser");
 }
 
+static bool settle_runner(ServeOptions *options, Error *error) {
+    RunnerKind *runner = &options->engine.runner;
+    bool generates = *runner == RUNNER_GENERATE || options->convert == CONVERT_GENERATE;
+    bool pools = *runner == RUNNER_POOLING || options->convert == CONVERT_EMBED || options->is_embedding;
+    *runner = pools ? RUNNER_POOLING : generates ? RUNNER_GENERATE : RUNNER_AUTO;
+    return !pools || !generates ||
+           error_set(
+               error,
+               "the flags ask both to generate and to embed, and a server does only one; give just --runner");
+}
+
+bool serve_options_choose_runner(const ServeOptions *options, EngineOptions *engine, Pooling *pooling,
+                                 Error *error) {
+    if (!pooling_load(engine->model_folder, engine->hf_overrides, engine->runner, options->pooler_config,
+                      pooling, error))
+        return false;
+    engine->runner = pooling->size ? RUNNER_POOLING : RUNNER_GENERATE;
+    return true;
+}
+
 static void settle(Arena *arena, ServeOptions *options, Complaints *complaints) {
     Error error;
     settle_engine(arena, options);
@@ -126,6 +146,7 @@ static void settle(Arena *arena, ServeOptions *options, Complaints *complaints) 
     if (!settle_keys(arena, &options->api_keys, &error)) complaints_add(complaints, &error);
     if (!check_block_size(options->engine.block_size, &error)) complaints_add(complaints, &error);
     if (!settle_nodes(arena, options, &error)) complaints_add(complaints, &error);
+    if (!settle_runner(options, &error)) complaints_add(complaints, &error);
     if (!settle_reasoning(options, &error)) complaints_add(complaints, &error);
     if (!settle_tools(options, &error)) complaints_add(complaints, &error);
     if (!unpack_origins(arena, &options->allowed_origins, &error)) complaints_add(complaints, &error);
@@ -134,9 +155,11 @@ static void settle(Arena *arena, ServeOptions *options, Complaints *complaints) 
 // As far as its small files tell.
 static bool check_model(Arena *arena, const ServeOptions *options, Error *error) {
     if (!options->model || !*options->model) return true; // a wrong flag may have taken it as its value
-    const EngineOptions *engine = &options->engine;
-    const char *folder = hub_resolve(arena, options->model, options->revision, HUB_CONFIG, NULL, error);
-    Model *model = folder ? model_open(folder, engine->hf_overrides, WHOLE_MODEL, error) : NULL;
+    EngineOptions engine = options->engine;
+    engine.model_folder = hub_resolve(arena, options->model, options->revision, HUB_CONFIG, NULL, error);
+    if (!engine.model_folder || !serve_options_choose_runner(options, &engine, &(Pooling){0}, error))
+        return false;
+    Model *model = model_open(engine.model_folder, engine.hf_overrides, WHOLE_MODEL, error);
     model_close(model);
     return model;
 }

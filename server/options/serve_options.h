@@ -37,19 +37,20 @@ typedef struct {
     bool headless, dry_run;
     size_t device_memory; // or 0
 
-    EngineOptions engine; // all but model_folder
+    EngineOptions engine; // all but model_folder, and its runner may still be RUNNER_AUTO
     NodeFlags nodes;
 
     // As typed; `engine` has what comes of them.
-    const Json *hf_overrides, *rope_scaling;
-    bool disable_radix_cache;
+    const Json *hf_overrides, *rope_scaling, *pooler_config;
+    bool disable_radix_cache, is_embedding;
     double watchdog_timeout;
-    int load_format, dtype, quantization, cache_dtype;
+    int load_format, dtype, quantization, cache_dtype, convert;
 } ServeOptions;
 
 // In the order of their flags' choices.
 enum { LOAD_AUTO, LOAD_SAFETENSORS, LOAD_DUMMY };
 enum { DTYPE_AUTO, DTYPE_BFLOAT16, DTYPE_FLOAT16, DTYPE_HALF };
+enum { CONVERT_AUTO, CONVERT_GENERATE, CONVERT_EMBED };
 enum { QUANTIZATION_FP8 };
 enum { CACHE_FP8, CACHE_FP8_E4M3 };
 
@@ -57,3 +58,6 @@ extern const Command serve_command; // in serve_flags.c
 
 // As flags_parse.
 bool serve_options_parse(int argc, char **argv, Arena *arena, ServeOptions *options, int *status);
+// Settles the runner of `engine`, which is a copy of the options' that has its model_folder.
+bool serve_options_choose_runner(const ServeOptions *options, EngineOptions *engine, Pooling *pooling,
+                                 Error *error);

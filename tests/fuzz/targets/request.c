@@ -6,6 +6,7 @@
 
 #include "server/anthropic/messages.h"
 #include "server/anthropic/reading.h"
+#include "server/openai/embeddings.h"
 #include "server/openai/lookups.h"
 #include "server/openai/responses.h"
 #include "tests/fuzz/fuzz.h"
@@ -26,6 +27,7 @@ static const Service *the_service(void) {
     service = (Service){
         .options = &options,
         .limits = {.vocabulary = tokenizer_size(tokenizer), .max_model_len = 1000},
+        .pooling = {.size = 64},
         .tokenizer = tokenizer,
         .constraints = constraint_cache_new(tokenizer, tokenizer_size(tokenizer), &end, 1),
         .defaults = {.sampling = {.temperature = 1, .top_p = 1, .repetition_penalty = 1},
@@ -47,12 +49,15 @@ static void check_ids(const int32_t *ids, size_t count) {
 static void check_request(Request *request) {
     const Service *service = the_service();
     INVARIANT(request->prompt_count > 0 && request->n > 0);
+    int dimensions = request->embedding.dimensions;
+    INVARIANT(dimensions >= 0 && dimensions <= service->pooling.size);
     for (const Prompt *prompt = request->prompts; prompt < request->prompts + request->prompt_count;
          prompt++) {
-        INVARIANT(prompt->tokens.count > 0 && prompt->max_tokens >= !request->echo);
+        INVARIANT(prompt->tokens.count > 0 && prompt->max_tokens >= !(request->echo || dimensions));
         INVARIANT(prompt->tokens.count + prompt->max_tokens <= (size_t)service->limits.max_model_len);
         check_ids(prompt->tokens.items, prompt->tokens.count);
     }
+    if (dimensions) return;
     check_ids(request->stop_tokens, request->stop_token_count);
     check_ids(request->allowed_tokens, request->allowed_token_count);
     for (int i = 0; i < request->bias_count; i++) check_ids(&request->biases[i].token, 1);
@@ -65,7 +70,7 @@ static void check_request(Request *request) {
     if (!request->constraint) fuzz_check_error(&error);
 }
 
-typedef enum { CHAT, COMPLETION, RESPONSES, MESSAGES, COUNT, TOKENIZE, DETOKENIZE } Route;
+typedef enum { CHAT, COMPLETION, RESPONSES, MESSAGES, EMBEDDING, COUNT, TOKENIZE, DETOKENIZE } Route;
 
 static void post(Arena *arena, Route route, const Json *object) {
     Arena scratch = {0};
@@ -78,6 +83,7 @@ static void post(Arena *arena, Route route, const Json *object) {
     if (route == RESPONSES) request = responses_protocol.read(the_service(), &body);
     if (route == MESSAGES) request = messages_protocol.read(the_service(), &body);
     if (route == COUNT) messages_count_tokens(the_service(), &body, &reply);
+    if (route == EMBEDDING) request = embedding_protocol.read(the_service(), &body);
     if (route == TOKENIZE) lookup_tokens(the_service(), &body, &reply);
     if (route == DETOKENIZE) lookup_text(the_service(), &body, &reply);
     arena_free(&scratch); // as in the server, a request outlives it
