@@ -58,6 +58,35 @@ def test_a_request_that_can_never_fit_is_told_so(server, name):
     assert complete(server, "\n")["text"] == REPLY
 
 
+def named(count, **members):
+    return [{"name": f"{number}"} | members for number in range(count)]
+
+
+TRANSLATED = {
+    "custom tools": lambda n: ("/v1/responses", {"input": "a", "tools": named(n, type="custom")}),
+    "namespace": lambda n: (
+        "/v1/responses",
+        {"input": "a", "tools": [{"type": "namespace", "name": "n" * 200, "tools": named(n, type="custom")}]},
+    ),
+    "calls": lambda n: ("/v1/responses", {"input": named(n, type="custom_tool_call", call_id="")}),
+    "repeated": lambda n: ("/v1/responses", {"input": "a", "stream": True, "metadata": "m" * 100 * n}),
+    "blocks": lambda n: (
+        "/v1/messages",
+        {"messages": [{"role": "assistant", "content": named(n, type="tool_use", id="")}]},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TRANSLATED)
+def test_a_translated_body_is_served_or_refused_at_any_size(server, name):
+    statuses = []
+    for count in 1000, 16_000, 32_000, 64_000:
+        route, body = TRANSLATED[name](count)
+        response = call(server, "POST", route, json.dumps(body | {"max_tokens": 1}))
+        statuses.append(b"--max-queued-bytes" in response.content)
+    assert not statuses[0] and statuses[-1] and complete(server, "\n")["text"] == REPLY
+
+
 def test_a_reply_may_be_larger_than_the_budget(server):
     response = call(server, "POST", CHAT, json.dumps(SCORED | {"max_tokens": 250}))
     assert len(response.content) > BUDGET

@@ -23,7 +23,8 @@ static void read_instructions(Translation *translation, Role role, const Fields 
     const Json *blocks = json_get(fields->object, name);
     Buffer lines = {0};
     if (json_is(blocks, JSON_ARRAY)) {
-        JSON_FOR_EACH (block, blocks) add_instruction(&lines, chat_text_of_part(fields, name, block));
+        for (size_t i = 0; i < blocks->count && !fields->refusal->status; i++)
+            add_instruction(&lines, chat_text_of_part(fields, name, &blocks->items[i]));
     } else {
         add_instruction(&lines, field_string(fields, name));
     }

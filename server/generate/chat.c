@@ -26,6 +26,7 @@ Str chat_text_of(const Fields *fields, const char *name) {
     if (!json_is(parts, JSON_ARRAY)) return field_string(fields, name);
     Buffer joined = {0};
     JSON_FOR_EACH (part, parts) {
+        if (fields->refusal->status) break;
         if (part != parts->items) buffer_append_char(&joined, '\n');
         buffer_append(&joined, chat_text_of_part(fields, name, part));
     }

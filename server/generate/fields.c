@@ -101,6 +101,7 @@ Fields field_object(const Fields *fields, const char *name) {
 }
 
 Fields field_item(const Fields *fields, const char *name, const Json *item) {
+    if (!meter_reserve(0)) field_refuse(fields, name, "takes too much memory");
     const char *place =
         str_format(fields->arena, "%s[%td]", name, item - json_get(fields->object, name)->items);
     bool is_object = item->type == JSON_OBJECT;

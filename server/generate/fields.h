@@ -33,7 +33,8 @@ int64_t field_int64(const Fields *fields, const char *name, int64_t fallback);
 double field_number(const Fields *fields, const char *name, double low, double high, double fallback);
 int field_int(const Fields *fields, const char *name, int low, int high, int fallback);
 
-// The fields of a member, or of `item` in the list `name`. Either must be an object.
+// The fields of a member, or of `item` in the list `name`. Either must be an object. What is made of an
+// item can be many times its size, so the second also refuses a request that has run out of memory.
 Fields field_object(const Fields *fields, const char *name);
 Fields field_item(const Fields *fields, const char *name, const Json *item);
 
