@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <glob.h>
+#include <libgen.h>
 
 #include "base/environment.h"
 #include "base/str.h"
@@ -18,6 +19,9 @@ static void look_under(Arena *arena, const char *prefix, const char *name, glob_
 // NULL if there is none.
 static const char *search(Arena *arena, const char *name) {
     glob_t found = {0};
+    char *program = realpath("/proc/self/exe", NULL); // in a virtual environment, which may not be active
+    if (program) look_under(arena, str_format(arena, "%s/..", dirname(program)), name, &found);
+    free(program);
     look_under(arena, getenv("CUDA_HOME"), name, &found);
     char *path = str_format(arena, "%s", environment_or("PATH", ""));
     for (const char *folder; (folder = strsep(&path, ":"));) {

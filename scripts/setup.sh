@@ -88,6 +88,9 @@ nvcc_release() {
     "$1" --version 2>/dev/null | awk -F'[ .,]+' '/release/ { print $5 * 100 + $6 }'
 }
 
+# A machine without a driver counts as having one that runs CUDA 13.
+driver_release() { cut -d. -f1 /sys/module/nvidia/version 2>/dev/null || echo 580; }
+
 nvcc_candidates() {
     local python
     command -v nvcc || true
@@ -103,7 +106,7 @@ nvcc_candidates() {
 # builds, so with those a CUDA 12 is preferred.
 find_nvcc() {
     local candidates=${CUDACXX:-$(nvcc_candidates)} nvcc release driver too_new=""
-    driver=$(cut -d. -f1 /sys/module/nvidia/version 2>/dev/null || echo 580)
+    driver=$(driver_release)
     while read -r nvcc; do
         has "$nvcc" || continue
         release=$(nvcc_release "$nvcc" || true)

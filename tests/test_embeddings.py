@@ -137,6 +137,12 @@ def test_a_bad_request_names_its_field(server, fields, param, complaint):
     assert error["param"] == param and complaint in error["message"]
 
 
+def test_the_tokens_of_all_inputs_have_a_limit(tmp_path):
+    with serve(make_checkpoint(tmp_path, max_position_embeddings=2**14), *CPU, *POOLING) as server:
+        error = refusal(server, ROUTE, input=["a" * 2**14] * 2**10 + ["a"])
+    assert error["param"] == "input" and "16777217 tokens; the most is 16777216" in error["message"]
+
+
 def test_a_server_either_embeds_or_generates(server, tmp_path):
     assert "--runner generate" in refusal(server, "/v1/chat/completions", 404, messages=HELLO)["message"]
     write_modules(make_checkpoint(tmp_path))

@@ -1,6 +1,9 @@
 // Where a library that the loader lacks is found. The C library stands in for it, under other names.
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <ftw.h>
+#include <spawn.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/file.h"
@@ -13,7 +16,25 @@ static int remove_entry(const char *path, const struct stat *status, int kind, s
     return remove(path);
 }
 
-int main(void) {
+// Runs a copy of this program from a virtual environment that no variable names.
+static void check_own_environment(Arena *arena, const char *libc) {
+    char program[] = "own venv/bin/program";
+    char library[] = "own venv/lib/python3.11/site-packages/nvidia/cu13/lib/libown.so";
+    CHECK(file_make_folders(program) && file_make_folders(library) && symlink(libc, library) == 0);
+    Str self;
+    Error error;
+    CHECK(file_read(arena, "/proc/self/exe", &self, &error), "%s", error.message);
+    int copy = open(program, O_WRONLY | O_CREAT | O_CLOEXEC, 0700);
+    CHECK(write(copy, self.data, self.size) == (ssize_t)self.size && close(copy) == 0);
+    CHECK(symlink(program, "link") == 0); // as pipx and uv make
+    pid_t child;
+    int status = -1;
+    CHECK(posix_spawn(&child, "link", NULL, NULL, (char *[]){"link", "libown.so", NULL}, environ) == 0);
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+}
+
+int main(int argc, char **argv) {
+    if (argc > 1) return !library_open(argv[1]);
     static const struct {
         const char *variable, *value, *folder;
     } PLACES[] = {
@@ -40,6 +61,7 @@ int main(void) {
             true);
         CHECK(library_open(name), "%s", dlerror());
     }
+    check_own_environment(&arena, libc.dli_fname);
     arena_free(&arena);
     return nftw(root, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
 }
