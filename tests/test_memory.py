@@ -70,6 +70,13 @@ TRANSLATED = {
     ),
     "calls": lambda n: ("/v1/responses", {"input": named(n, type="custom_tool_call", call_id="")}),
     "repeated": lambda n: ("/v1/responses", {"input": "a", "stream": True, "metadata": "m" * 100 * n}),
+    "images": lambda n: (
+        "/v1/responses",
+        {
+            "input": [{"type": "function_call_output", "call_id": "", "output": [{"type": "image"}] * 3 * n}],
+            "truncate_prompt_tokens": 8,
+        },
+    ),
     "blocks": lambda n: (
         "/v1/messages",
         {"messages": [{"role": "assistant", "content": named(n, type="tool_use", id="")}]},

@@ -107,6 +107,7 @@ def test_counted_tokens_are_those_of_the_prompt(server, send):
     assert counted == usage.input_tokens + usage.cache_read_input_tokens
     long = [{"role": "user", "content": "a" * 50_000}]
     assert server.anthropic.messages.count_tokens(model="tiny", messages=long).input_tokens > 50_000
+    assert post(server, ROUTE + "/count_tokens", messages=HELLO, instructions="Uncounted.")[0] == 400
 
 
 def test_blocks_become_turns(server):
@@ -127,6 +128,34 @@ def test_blocks_become_turns(server):
     ]
     assert tool == {"role": "tool", "content": "Error: E", "tool_call_id": "1"}
     assert user == {"role": "user", "content": "U\nV"}
+
+
+def result_of(**members):
+    return [{"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1"} | members]}]
+
+
+def test_a_results_other_blocks_become_notes(server):
+    blocks = [{"type": "tool_reference", "tool_name": "time"}, {"type": "image"}, {"type": "document"}]
+    [turn] = shown(server, ROUTE, "messages", messages=result_of(content=blocks))
+    assert [line.split(":")[0] for line in turn["content"].splitlines()] == [
+        "You can now call the tool time.",
+        "[An image was left out",
+        "[A file was left out",
+    ]
+
+
+def test_a_deferred_tool_and_its_examples_are_shown(server):
+    tool = TOOLS[0] | {"description": "D", "input_examples": [{"city": "Bern"}], "defer_loading": True}
+    [seen] = shown(server, ROUTE, "tools", messages=HELLO, tools=[tool])
+    assert seen["function"]["description"] == 'D\n\nExamples of its input: [{"city":"Bern"}]'
+
+
+def test_a_user_with_no_blocks_still_has_a_turn(server):
+    messages = [*HELLO, {"role": "assistant", "content": "A"}, {"role": "user", "content": []}]
+    assert shown(server, ROUTE, "messages", messages=messages) == [
+        *messages[:2],
+        {"role": "user", "content": ""},
+    ]
 
 
 @pytest.mark.parametrize(
@@ -238,6 +267,36 @@ def test_every_error_has_anthropics_shape():
         ),
         ({"mcp_servers": [{}]}, "mcp_servers is not supported"),
         ({"max_tokens": 0}, "max_tokens must be"),
+        ({"container": "c"}, "container is not supported"),
+        ({"compaction": {"type": "summarize"}}, "compaction is not supported"),
+        (
+            {"thread": {"type": "continue", "previous_message_id": "m"}},
+            "thread.previous_message_id is not supported",
+        ),
+        ({"thinking": {"type": "off"}}, "thinking.type must be"),
+        ({"systme": "a"}, "systme is not a field; use system"),
+        ({"stop": "a", "stop_sequences": ["b"]}, "stop cannot be given together with stop_sequences"),
+        ({"output_config": {"schema": SCHEMA}}, "output_config.schema is not a field; use format"),
+        (
+            {"messages": [{"role": "assistant", "content": "a", "tool_calls": [{}]}]},
+            "messages[0].tool_calls is not",
+        ),
+        ({"messages": result_of(output="a")}, "messages[0].content[0].output is not a field; use content"),
+        (
+            {"messages": result_of(content=[{"type": "search_result"}])},
+            "messages[0].content[0].content[0].type is",
+        ),
+        (
+            {
+                "messages": [
+                    {
+                        "role": "assistant",
+                        "content": [{"type": "tool_use", "id": "1", "name": "f", "arguments": SCHEMA}],
+                    }
+                ]
+            },
+            "messages[0].content[0].arguments is not a field; use input",
+        ),
     ],
 )
 def test_a_refusal_names_the_clients_field(server, body, words):

@@ -150,6 +150,45 @@ def test_late_instructions_stay_where_they_are(server):
     ]
 
 
+def test_an_image_or_a_file_in_an_output_becomes_a_note(server):
+    parts = [
+        {"type": "input_text", "text": "A"},
+        {"type": "input_image", "image_url": "data:,"},
+        {"type": "input_file"},
+    ]
+    [turn] = shown(
+        server, ROUTE, "messages", input=[{"type": "function_call_output", "call_id": "1", "output": parts}]
+    )
+    assert [line.split(":")[0] for line in turn["content"].splitlines()] == [
+        "A",
+        "[An image was left out",
+        "[A file was left out",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("calls", "outputs", "expected"),
+    [
+        ("abc", "cab", "abc"),
+        ("abc", "ca", "ca"),
+        ("ab", "bb", "bb"),
+        ("aba", "baa", "baa"),
+        ("ab", "xa", "xa"),
+    ],
+)
+def test_outputs_that_answer_each_call_once_take_the_calls_order(server, calls, outputs, expected):
+    items = [{"type": "function_call", "call_id": name, "name": "f"} for name in calls]
+    items += [{"type": "function_call_output", "call_id": name, "output": name} for name in outputs]
+    _, *results = shown(server, ROUTE, "messages", input=items)
+    assert [(turn["tool_call_id"], turn["content"]) for turn in results] == [
+        (name, name) for name in expected
+    ]
+
+
+def test_a_field_may_come_under_the_chats_name_too_if_both_agree(server):
+    assert server.post(ROUTE, input="a", max_output_tokens=2, max_tokens=2)["usage"]["output_tokens"] == 2
+
+
 def test_effort_switches_thinking(server):
     for reasoning, thinks in (
         (None, None),
@@ -233,6 +272,28 @@ def test_the_context_shortens_the_reply_or_on_request_the_prompt(server):
         ({"top_logprobs": 2}, "top_logprobs", "not supported"),
         ({"n": 2}, "n", "not supported"),
         ({"typical_p": 0.5}, "typical_p", "not supported"),
+        ({"moderation": {"model": "m"}}, "moderation", "not supported"),
+        ({"tools": [{"type": "file_search"}]}, "tools[0].type", "file_search"),
+        ({"tools": [NAMESPACE | {"tools": [{"type": "funtion"}]}]}, "tools[0].tools[0].type", "funtion"),
+        (
+            {"tools": [{"type": "function", "name": "f", "input_schema": SCHEMA}]},
+            "tools[0].input_schema",
+            "use parameters",
+        ),
+        ({"instruction": "a"}, "instruction", "use instructions"),
+        ({"max_output_token": 1}, "max_output_token", "use max_output_tokens"),
+        ({"previousResponseId": "a"}, "previousResponseId", "use previous_response_id"),
+        ({"text": {"type": "json_object"}}, "text.type", "use format"),
+        ({"max_output_tokens": 2, "max_tokens": 1}, "max_tokens", "together with max_output_tokens"),
+        ({"input": [{"role": "user", "text": "a"}]}, "input[0].text", "use content"),
+        ({"input": [{"role": "assistant", "tool_calls": [{}]}]}, "input[0].tool_calls", "not a field"),
+        ({"input": [{"type": "function_call", "args": "{}"}]}, "input[0].args", "use arguments"),
+        ({"input": [{"type": "custom_tool_call", "arguments": "a"}]}, "input[0].arguments", "use input"),
+        (
+            {"input": [{"type": "function_call_output", "call_id": "1", "content": "a"}]},
+            "input[0].content",
+            "use output",
+        ),
     ],
 )
 def test_a_refusal_names_the_clients_field(server, body, field, words):

@@ -1,6 +1,7 @@
 #include "server/anthropic/reading.h"
 
 #include "base/json_values.h"
+#include "server/generate/foreign_fields.h"
 #include "server/generate/prompts.h"
 #include "server/generate/reading.h"
 #include "server/generate/translation.h"
@@ -35,16 +36,27 @@ static void read_instructions(Translation *translation, Role role, const Fields 
 static void read_call(Translation *translation, const Fields *block) {
     Str id = json_string(field_required(block, "id", JSON_STRING));
     Str name = json_string(field_required(block, "name", JSON_STRING));
+    foreign_member_check(block, "input", NAMES("args", "arguments", "parameters"));
     translation_add_call(translation, id, name,
                          json_text(block->arena, field_of_type(block, "input", JSON_OBJECT)));
+}
+
+// A search for tools answers with references. The model is shown all tools anyway, deferred or not.
+static Str text_of_result_part(const Fields *result, const char *name, const Json *part) {
+    if (!str_is(json_string(json_get(part, "type")), "tool_reference"))
+        return translation_text_of_result_part(result, name, part);
+    Fields reference = field_item(result, name, part);
+    Str tool = json_string(field_required(&reference, "tool_name", JSON_STRING));
+    return str_from(str_format(result->arena, "You can now call the tool %s.", tool.data));
 }
 
 // No template has a place for is_error, so the text says it.
 static void read_result(Translation *translation, const Fields *block) {
     Str id = json_string(field_required(block, "tool_use_id", JSON_STRING));
+    foreign_member_check(block, "content", NAMES("output", "result", "text"));
     Buffer text = {0};
     if (field_bool(block, "is_error", false)) buffer_append(&text, STR("Error: "));
-    buffer_append(&text, chat_text_of(block, "content"));
+    buffer_append(&text, chat_join_parts(block, "content", text_of_result_part));
     translation_add_result(translation, id, buffer_str(&text));
     buffer_free(&text);
 }
@@ -72,6 +84,8 @@ static void read_message(Translation *translation, const Fields *message) {
     if (role == ROLE_SYSTEM || role == ROLE_DEVELOPER) {
         read_instructions(translation, role, message, "content");
     } else if (json_is(content, JSON_ARRAY)) {
+        // Without this turn, the reply would continue the assistant's before it.
+        if (!content->count && role == ROLE_USER) translation_add_text(translation, role, STR(""));
         for (size_t i = 0; i < content->count && !message->refusal->status; i++) {
             Fields block = field_item(message, "content", &content->items[i]);
             read_block(translation, role, &block);
@@ -98,6 +112,18 @@ static void read_conversation(Translation *translation, const Fields *body) {
 
 // Tools.
 
+// No template has a place for input_examples, so they follow the description.
+static Str describe(const Fields *tool) {
+    Buffer text = {0};
+    buffer_append(&text, field_string(tool, "description"));
+    const Json *examples = field_of_type(tool, "input_examples", JSON_ARRAY);
+    if (json_count(examples)) {
+        buffer_printf(&text, "%sExamples of its input: ", text.size ? "\n\n" : "");
+        json_write(&text, examples);
+    }
+    return buffer_keep(&text, tool->arena);
+}
+
 static void read_tools(Translation *translation, const Fields *body) {
     JSON_FOR_EACH (item, field_of_type(body, "tools", JSON_ARRAY)) {
         if (body->refusal->status) return;
@@ -107,12 +133,10 @@ static void read_tools(Translation *translation, const Fields *body) {
             field_refuse(&tool, "type", "is '%.40s', but only tools with an input_schema are supported",
                          type.data);
         const Json *schema = field_required(&tool, "input_schema", JSON_OBJECT);
-        const Json *description = field_of_type(&tool, "description", JSON_STRING);
-        translation_add_tool(translation, &tool, field_string(&tool, "name"), description, schema);
+        Json description = json_of_string(describe(&tool));
+        translation_add_tool(translation, &tool, field_string(&tool, "name"),
+                             description.string.size ? &description : NULL, schema);
     }
-    if (json_count(json_get(body->object, "mcp_servers")))
-        field_refuse(body, "mcp_servers",
-                     "is not supported; have the client call them, and send their tools");
 }
 
 static void read_tool_choice(Translation *translation, const Fields *body) {
@@ -135,19 +159,39 @@ static void read_tool_choice(Translation *translation, const Fields *body) {
 
 // The other fields.
 
+static void refuse_unsupported(const Fields *body) {
+    if (json_count(json_get(body->object, "mcp_servers")))
+        field_refuse(body, "mcp_servers",
+                     "is not supported; have the client call them, and send their tools");
+    if (json_get(body->object, "container"))
+        field_refuse(body, "container", "is not supported; leave it out");
+    if (json_get(body->object, "compaction"))
+        field_refuse(body, "compaction", "is not supported; ask for a summary in a message");
+    Fields thread = field_object(body, "thread");
+    if (json_get(thread.object, "previous_message_id"))
+        field_refuse(&thread, "previous_message_id",
+                     STORES_NOTHING "send the whole conversation as messages");
+}
+
 // In this protocol a model thinks only when asked, and clients that do not ask take the first block for the
 // answer. Every request for thinking has to carry a budget, which is taken as a wish and not enforced.
 static void read_thinking(Translation *translation, const Fields *body) {
     Fields thinking = field_object(body, "thinking");
     const Json *usual = json_get(translation->service->options->template_variables, "enable_thinking");
     Json thinks = json_of_bool(json_is_true(usual));
-    if (thinking.object)
-        thinks.boolean = !str_is(json_string(field_required(&thinking, "type", JSON_STRING)), "disabled");
+    if (thinking.object) {
+        Str type = json_string(field_required(&thinking, "type", JSON_STRING));
+        thinks.boolean = str_is(type, "enabled") || str_is(type, "adaptive") || str_is(type, "between_tools");
+        if (!thinks.boolean && !str_is(type, "disabled"))
+            field_refuse(&thinking, "type",
+                         "must be enabled, adaptive, between_tools or disabled, not '%.40s'", type.data);
+    }
     translation_set(translation, "thinking", "thinking", &thinks);
 }
 
 static void read_output_config(Translation *translation, const Fields *body) {
     Fields config = field_object(body, "output_config");
+    foreign_member_check(&config, "format", NAMES("json_schema", "response_format", "schema", "type"));
     translation_rename(translation, "response_format", "output_format");
     translation_set(translation, "response_format", "output_config.format",
                     field_of_type(&config, "format", JSON_OBJECT));
@@ -159,6 +203,8 @@ static void read_output_config(Translation *translation, const Fields *body) {
 
 static Fields translate(const Service *service, const Fields *body) {
     Translation translation = {.service = service, .body = body};
+    refuse_unsupported(body);
+    translation_check_spelling(&translation, NAMES("output_config", "stop_sequences", "system", "thinking"));
     read_conversation(&translation, body);
     read_tools(&translation, body);
     read_tool_choice(&translation, body);
@@ -175,6 +221,7 @@ Request *messages_read(const Service *service, const Fields *body) {
 
 void messages_count_tokens(const Service *service, const Fields *body, Buffer *reply) {
     Fields chat = translate(service, body);
+    foreign_fields_check(&chat, true);
     bool add_special = field_bool(&chat, "add_special_tokens", false);
     ChatPrompt prompt;
     if (body->refusal->status || !chat_render(service, &chat, &prompt)) return;

@@ -21,16 +21,24 @@ Str chat_text_of_part(const Fields *holder, const char *name, const Json *part) 
     return json_string(field_required(&fields, "text", JSON_STRING));
 }
 
-Str chat_text_of(const Fields *fields, const char *name) {
+Str chat_join_parts(const Fields *fields, const char *name, PartReader *read_part) {
     const Json *parts = json_get(fields->object, name);
     if (!json_is(parts, JSON_ARRAY)) return field_string(fields, name);
     Buffer joined = {0};
     JSON_FOR_EACH (part, parts) {
         if (fields->refusal->status) break;
         if (part != parts->items) buffer_append_char(&joined, '\n');
-        buffer_append(&joined, chat_text_of_part(fields, name, part));
+        buffer_append(&joined, read_part(fields, name, part));
     }
     return buffer_keep(&joined, fields->arena);
+}
+
+Str chat_text_of(const Fields *fields, const char *name) {
+    return chat_join_parts(fields, name, chat_text_of_part);
+}
+
+void chat_check_content_name(const Fields *message) {
+    foreign_member_check(message, "content", NAMES("message", "parts", "text", "value"));
 }
 
 // OpenAI's arguments are JSON text; most templates want the value. Text that is no JSON is kept, since a
@@ -62,7 +70,7 @@ static Json clean_tool_call(const Fields *call, const ToolStyle *style) {
     if (!field_required(call, "function", JSON_OBJECT)) return (Json){0};
     Fields function = field_object(call, "function");
     field_required(&function, "name", JSON_STRING);
-    foreign_member_check(&function, "arguments", (const char *const[]){"args", "input", "parameters", NULL});
+    foreign_member_check(&function, "arguments", NAMES("args", "input", "parameters"));
     const Json *cleaned =
         json_with(call->arena, function.object, "arguments", clean_arguments(&function, style));
     return *json_with(call->arena, with_fitting_id(call->arena, call->object, "id", style), "function",
@@ -113,8 +121,7 @@ static Json clean_message(const Fields *message, const ToolStyle *style, bool co
         field_refuse(message, "function_call", "is not supported; use tool_calls");
     if (json_count(json_get(message->object, "images")))
         field_refuse(message, "images", "is not supported; only text is served");
-    foreign_member_check(message, "content",
-                         (const char *const[]){"message", "parts", "text", "value", NULL});
+    chat_check_content_name(message);
     foreign_member_check(message, "tool_calls", NULL);
     static const char *const prefills[] = {"prefix", "partial"};
     for (size_t i = 0; i < COUNT_OF(prefills); i++) {

@@ -15,6 +15,10 @@ void tool_check_name(const Fields *tool, Str name) {
     if (!is_name(name)) field_refuse(tool, "name", "must be 1 to %d bytes on one line", MAX_NAME_SIZE);
 }
 
+void tool_check_parameters_name(const Fields *tool) {
+    foreign_member_check(tool, "parameters", NAMES("input_schema", "args_schema", "schema", "params"));
+}
+
 // The `function` of a tool or of a tool choice.
 static Fields read_function(const Fields *tool) {
     Str type = field_string(tool, "type");
@@ -24,8 +28,7 @@ static Fields read_function(const Fields *tool) {
     Fields function = field_object(tool, "function");
     tool_check_name(&function, field_string(&function, "name"));
     field_of_type(&function, "parameters", JSON_OBJECT);
-    static const char *const other_names[] = {"input_schema", "args_schema", "schema", "params", NULL};
-    foreign_member_check(&function, "parameters", other_names);
+    tool_check_parameters_name(&function);
     return function;
 }
 

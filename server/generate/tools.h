@@ -6,5 +6,7 @@
 
 // Refuses the tool's field `name` unless the model can be shown this name.
 void tool_check_name(const Fields *tool, Str name);
+// Refuses a function that has its parameters under another name.
+void tool_check_parameters_name(const Fields *tool);
 // Fills in the request's `parsing`, `must_call` and `include_reasoning`, once the chat is rendered.
 void tools_read(const Service *service, const Fields *body, const ChatPrompt *chat, Request *request);

@@ -3,7 +3,9 @@
 #include <limits.h>
 
 #include "base/json_values.h"
+#include "base/map.h"
 #include "base/numbers.h"
+#include "server/generate/foreign_fields.h"
 #include "server/generate/tools.h"
 
 static const char *const role_names[] = {[ROLE_SYSTEM] = "system",
@@ -14,12 +16,20 @@ static const char *const role_names[] = {[ROLE_SYSTEM] = "system",
 
 // Fields and tools.
 
+void translation_check_spelling(const Translation *translation, const char *const *own_names) {
+    for (; *own_names; own_names++) foreign_member_check(translation->body, *own_names, NULL);
+}
+
 void translation_drop(Translation *translation, const char *own_name) {
     ARRAY_PUSH(&translation->changes, json_named(own_name, (Json){.type = JSON_NULL}));
 }
 
 void translation_set(Translation *translation, const char *name, const char *own_name, const Json *value) {
     if (!value) return;
+    const Fields *body = translation->body;
+    const Json *rival = strcmp(name, own_name) != 0 ? json_get(body->object, name) : NULL;
+    if (rival && !str_equal(json_text(body->arena, rival), json_text(body->arena, value)))
+        field_refuse(body, name, "cannot be given together with %s; keep one", own_name);
     translation_drop(translation, own_name);
     ARRAY_PUSH(&translation->changes, json_named(name, *value));
     ARRAY_PUSH(&translation->own_names, json_named(name, json_of_text(own_name)));
@@ -57,11 +67,24 @@ void translation_choose_tool(Translation *translation, Str name) {
 // The conversation.
 
 Role translation_read_role(const Fields *message) {
+    chat_check_content_name(message);
+    if (json_count(json_get(message->object, "tool_calls")))
+        field_refuse(message, "tool_calls",
+                     "is not a field of this route; send each call as its replies have it");
     Str name = json_string(field_required(message, "role", JSON_STRING));
     for (Role role = ROLE_SYSTEM; role < ROLE_TOOL; role++)
         if (str_is(name, role_names[role])) return role;
     field_refuse(message, "role", "must be user, assistant, system or developer, not '%.40s'", name.data);
     return ROLE_NONE;
+}
+
+Str translation_text_of_result_part(const Fields *result, const char *name, const Json *part) {
+    Str type = json_string(json_get(part, "type"));
+    if (str_is(type, "image") || str_is(type, "input_image"))
+        return STR("[An image was left out: you can read only text.]");
+    if (str_is(type, "document") || str_is(type, "input_file"))
+        return STR("[A file was left out: you can read only text.]");
+    return chat_text_of_part(result, name, part);
 }
 
 static void close_turn(Translation *translation) {
@@ -133,6 +156,32 @@ void translation_add_result(Translation *translation, Str call_id, Str text) {
 
 // Finishing.
 
+// These protocols match a result to its call by the id, but most templates show no ids, and so the model goes
+// by the order. Nothing moves unless `results`, as many as the calls, answer each of them once.
+static void order_results(const Json *calls, Json *results) {
+    Map places = {0};
+    for (size_t i = 0; i < calls->count; i++)
+        *map_entry(&places, json_string(json_get(&calls->items[i], "id"))) = (int32_t)i;
+    Json *ordered = NEW(Json, calls->count);
+    size_t placed = 0;
+    for (; placed < calls->count; placed++) {
+        const Json *id = json_get(&results[placed], "tool_call_id");
+        int32_t place = id ? map_get(&places, id->string) : MAP_ABSENT;
+        if (place == MAP_ABSENT || ordered[place].type != JSON_NULL) break;
+        ordered[place] = results[placed];
+    }
+    if (placed == calls->count) memcpy(results, ordered, placed * sizeof *results);
+    deallocate(ordered);
+    map_free(&places);
+}
+
+static void order_all_results(Json *messages, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        const Json *calls = json_get(&messages[i], "tool_calls");
+        if (json_count(calls) > 1 && calls->count < count - i) order_results(calls, &messages[i + 1]);
+    }
+}
+
 // Those that only a completion's reply has a place for.
 static void refuse_completion_fields(const Fields *body) {
     static const char *const switches[] = {"logprobs", "echo", "return_token_ids"};
@@ -149,6 +198,7 @@ Fields translation_finish(Translation *translation, const char *source) {
     Arena *arena = chat.arena;
     refuse_completion_fields(&chat);
     close_turn(translation);
+    order_all_results(translation->messages.items, translation->messages.count);
     Json messages =
         json_keep_items(arena, JSON_ARRAY, translation->messages.items, translation->messages.count);
     Json tools = json_keep_items(arena, JSON_ARRAY, translation->tools.items, translation->tools.count);

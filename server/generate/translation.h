@@ -3,6 +3,7 @@
 // or `chat_template_kwargs`, means the same in every protocol.
 #pragma once
 
+#include "server/generate/chat.h"
 #include "server/generate/request.h"
 
 typedef enum { ROLE_NONE, ROLE_SYSTEM, ROLE_DEVELOPER, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL } Role;
@@ -22,7 +23,12 @@ typedef struct {
     Str answered_call;
 } Translation;
 
-// Gives the chat's field `name` a value that came from the field `own_name`, unless the value is NULL.
+#define STORES_NOTHING "is not supported, since this server stores nothing; "
+
+// Refuses a field of the body that is one of these misspelt. They end with NULL.
+void translation_check_spelling(const Translation *translation, const char *const *own_names);
+// Gives the chat's field `name` a value that came from the field `own_name`, unless the value is NULL. The
+// body may have `name` as well only if that agrees.
 void translation_set(Translation *translation, const char *name, const char *own_name, const Json *value);
 // For a field that the reader has dealt with, and that a chat would refuse.
 void translation_drop(Translation *translation, const char *own_name);
@@ -36,6 +42,9 @@ void translation_choose_tool(Translation *translation, Str name);
 
 // The role of a message, which is not ROLE_TOOL. ROLE_NONE if refused.
 Role translation_read_role(const Fields *message);
+// As chat_text_of_part, for a tool's result: an image or a file becomes a note that it was left out. A
+// refusal would end an agent's session, since the result is in every later request.
+PartReader translation_text_of_result_part;
 // These add to the conversation. Neighbours from the user, or from the assistant, make one turn.
 void translation_add_text(Translation *translation, Role role, Str text);
 void translation_add_reasoning(Translation *translation, Str text);

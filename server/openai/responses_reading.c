@@ -5,12 +5,11 @@
 #include "base/json_values.h"
 #include "base/map.h"
 #include "base/numbers.h"
-#include "server/generate/chat.h"
+#include "server/generate/foreign_fields.h"
 #include "server/generate/reading.h"
 #include "server/generate/tools.h"
 #include "server/generate/translation.h"
 
-#define STORES_NOTHING "is not supported, since this server stores nothing; "
 #define CUSTOM_PARAMETERS                                                                                    \
     "{\"type\": \"object\", \"properties\": {\"input\": {\"type\": \"string\"}}, \"required\": [\"input\"]}"
 
@@ -49,11 +48,22 @@ static Str describe(const Fields *tool, Str preface) {
     return joined(tool->arena, text, STR("\n\n"), grammar);
 }
 
-// False for a tool that OpenAI's own servers would run. Codex offers web_search to every model.
+// Codex offers these tools of OpenAI's unasked, so they are dropped where the others are refused.
+static bool is_dropped(Str type) {
+    return str_starts_with(type, STR("web_search")) || str_is(type, "image_generation") ||
+           str_is(type, "tool_search");
+}
+
+// False if the model is not shown it.
 static bool read_tool(Reader *reader, const Fields *tool, Str namespace, Str preface) {
     Str type = json_string(field_required(tool, "type", JSON_STRING));
     bool is_custom = str_is(type, "custom");
-    if (!is_custom && !str_is(type, "function")) return false;
+    if (is_dropped(type)) return false;
+    if (!is_custom && !str_is(type, "function"))
+        return field_refuse(tool, "type",
+                            "is '%.40s', but only function, custom and namespace tools are supported",
+                            type.data);
+    tool_check_parameters_name(tool);
     if (json_get(tool->object, "function") && !json_get(tool->object, "name"))
         field_refuse(tool, "function", "is not a field of this route; put its members in the tool itself");
     Str name = shown_name(tool, namespace);
@@ -130,14 +140,18 @@ static void read_item(Translation *translation, const Fields *item) {
         Str text = chat_text_of(item, "content");
         translation_add_reasoning(translation, text.size ? text : chat_text_of(item, "summary"));
     } else if (str_is(type, "function_call")) {
+        foreign_member_check(item, "arguments", NAMES("args", "input", "parameters"));
         read_call(translation, item, field_string(item, "arguments"));
     } else if (str_is(type, "custom_tool_call")) {
+        foreign_member_check(item, "input", NAMES("arguments"));
         Json arguments = JSON_OF(item->arena, JSON_OBJECT,
                                  json_named("input", json_of_string(field_string(item, "input"))));
         read_call(translation, item, json_text(item->arena, &arguments));
     } else if (str_is(type, "function_call_output") || str_is(type, "custom_tool_call_output")) {
         Str id = call_id_of(item);
-        translation_add_result(translation, id, chat_text_of(item, "output"));
+        foreign_member_check(item, "output", NAMES("content", "result", "text"));
+        translation_add_result(translation, id,
+                               chat_join_parts(item, "output", translation_text_of_result_part));
     } else {
         field_refuse(item, "type",
                      "is '%.40s', but only messages, reasoning, and the calls and outputs of function and "
@@ -171,6 +185,7 @@ static void refuse_unsupported(const Fields *body) {
         {"previous_response_id", STORES_NOTHING "send the whole conversation as input"},
         {"conversation", STORES_NOTHING "send the whole conversation as input"},
         {"prompt", STORES_NOTHING "send its text as instructions"},
+        {"moderation", "is not supported; leave it out"},
         {"messages", "is not a field of this route; use input"},
     };
     for (size_t i = 0; i < COUNT_OF(fields); i++)
@@ -186,6 +201,7 @@ static void refuse_unsupported(const Fields *body) {
 static void read_settings(Translation *translation, const Fields *body) {
     translation_rename(translation, "max_tokens", "max_output_tokens");
     Fields text = field_object(body, "text");
+    foreign_member_check(&text, "format", NAMES("json_schema", "response_format", "schema", "type"));
     translation_set(translation, "response_format", "text.format",
                     field_of_type(&text, "format", JSON_OBJECT));
     Str truncation = field_string(body, "truncation");
@@ -220,6 +236,8 @@ static Str repeated_fields(const Reader *reader, const Fields *body, Request *re
 Request *responses_read(const Service *service, const Fields *body) {
     Reader reader = {.translation = {.service = service, .body = body}};
     refuse_unsupported(body);
+    translation_check_spelling(&reader.translation, NAMES("instructions", "max_output_tokens",
+                                                          "previous_response_id", "reasoning", "truncation"));
     read_input(&reader.translation, body);
     read_tools(&reader, body);
     read_tool_choice(&reader.translation, body);
