@@ -6,6 +6,7 @@ import random
 import pytest
 from agents_support import (
     SCHEMA,
+    TEMPLATE,
     agent_server,
     as_input,
     hermes,
@@ -15,8 +16,10 @@ from agents_support import (
     stream_message,
     stream_response,
 )
-from api_support import HELLO, call
+from api_support import CPU, HELLO, add_tokens, call, make_scripted_model
+from checkpoints import END_OF_TURN
 from openai.lib.streaming.chat import ChatCompletionStreamState
+from support import serve
 
 FUNCTION = {"name": "weather", "description": "Tells it.", "parameters": SCHEMA}
 CHAT = {"tools": [{"type": "function", "function": FUNCTION}]}
@@ -197,6 +200,23 @@ def test_a_failure_ends_a_stream_in_the_protocols_own_words(route, body, last, m
     )
     assert "Generation failed" in error["message"]
     assert len(events) == 1 or events[0]["type"] == "response.created"
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "last"),
+    [
+        ("/v1/responses", RESPONSES | {"input": "Hello"}, "response.failed"),
+        ("/v1/messages", MESSAGES | {"messages": HELLO}, "error"),
+    ],
+)
+def test_a_reader_that_is_far_behind_still_gets_the_failure(tmp_path, route, body, last):
+    """The model writes only one token, which is a thousand calls."""
+    token = END_OF_TURN + 1
+    model = make_scripted_model(tmp_path, [], token, vocab_size=token + 1, max_position_embeddings=4096)
+    add_tokens(model, [hermes("weather", "{}") * 1000])
+    with serve(model, *CPU, "--chat-template", TEMPLATE, "--max-queued-bytes", "16M") as server:
+        content = call(server, "POST", route, json.dumps(body | {"stream": True})).content
+    assert named_events(content)[-1]["type"] == last and b"outgrown the memory" in content
 
 
 def test_a_reply_larger_than_a_connections_room_is_written_in_turns():

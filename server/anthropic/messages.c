@@ -203,5 +203,5 @@ static void fail(Response *response, const Refusal *refusal, Buffer *out) {
     buffer_append(out, STR("\n\n"));
 }
 
-const Protocol messages_protocol = {messages_read, write_refusal, .write_choice = write_choice,
-                                    .end = end_response, .fail = fail};
+const Protocol messages_protocol = {messages_read,       write_refusal, .write_choice = write_choice,
+                                    .end = end_response, .fail = fail,  .writes_whole_events = true};

@@ -24,4 +24,6 @@ struct Protocol {
     void (*stream_overflow)(const Service *service, const Refusal *refusal, Buffer *out);
     // How many more times than once it may write a reply's text in one go. If any, a stream keeps the text.
     int repeats;
+    // In a stream, write_choice stops only between events, so that `fail` may always follow it.
+    bool writes_whole_events;
 };

@@ -71,7 +71,7 @@ void response_fail(Response *response, const Refusal *refusal) {
     const Protocol *protocol = response->request->protocol;
     if (response->request->stream) {
         Buffer *out = http_stream(response->connection);
-        if (!response->unfinished ||
+        if (!response->unfinished || protocol->writes_whole_events ||
             write_choice(response, response->unfinished, out, out->size + MOST_TO_FINISH)) {
             protocol->fail(response, refusal, out);
             http_stream_end(response->connection);

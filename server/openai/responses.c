@@ -293,5 +293,6 @@ static void stream_overflow(const Service *service, const Refusal *refusal, Buff
     response_free(&response);
 }
 
-const Protocol responses_protocol = {responses_read, write_refusal, begin,           write_choice,
-                                     end_response,   fail,          stream_overflow, .repeats = 4};
+const Protocol responses_protocol = {responses_read,  write_refusal, begin,
+                                     write_choice,    end_response,  fail,
+                                     stream_overflow, .repeats = 4,  .writes_whole_events = true};
