@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from gguf_files import write_gguf
-from serving import bench, serve_random_weights, server_pid, step_ms
+from serving import bench, front_seconds, serve_random_weights, step_ms
 from shapes import SHAPES, Shape
 
 MODELS = {
@@ -35,11 +35,6 @@ def time_lockstep(shape: Shape) -> tuple[float, float]:
     with serve_random_weights(shape, "--device", "cpu") as url:
         step, first = step_ms(url, 1, CONTEXT), bench(url, 1, 1, CONTEXT, 1)["median_ttft_ms"]
     return 1000 / step, 1000 * CONTEXT / first
-
-
-def front_seconds() -> float:
-    fields = Path(f"/proc/{server_pid()}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 def time_front(tokenizer: str, streams: int, choices: int) -> float:

@@ -67,6 +67,11 @@ def server_pid() -> int:
     return pid
 
 
+def front_seconds() -> float:
+    fields = Path(f"/proc/{server_pid()}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
 def bench(
     url: str, requests: int, concurrency: int, prompt: int, reply: int, spread: float = 0, **fields: object
 ) -> dict[str, Any]:
