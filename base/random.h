@@ -10,12 +10,19 @@
 #define HOST_AND_DEVICE
 #endif
 
+#define RANDOM_STEP 0x9e3779b97f4a7c15U
+
 // The index-th number of the seed's sequence.
 HOST_AND_DEVICE static inline uint64_t random_at(uint64_t seed, uint64_t index) {
-    uint64_t x = seed + (index + 1) * 0x9e3779b97f4a7c15U;
+    uint64_t x = seed + (index + 1) * RANDOM_STEP;
     x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9U;
     x = (x ^ (x >> 27)) * 0x94d049bb133111ebU;
     return x ^ (x >> 31);
+}
+
+// The seed of the same sequence without its first `count` numbers.
+static inline uint64_t random_skip(uint64_t seed, uint64_t count) {
+    return seed + count * RANDOM_STEP;
 }
 
 typedef struct {

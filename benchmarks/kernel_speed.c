@@ -1,14 +1,14 @@
-// Times the CUDA ops alone, as replayed graphs over data that overflows the L2 cache. Needs 16 GB.
-// kernel_speed [--portable] [layers|attention|sampling|fp8|experts|delta_net|mla]
+// Times the CUDA ops alone, as replayed graphs over data that overflows the L2 cache. Needs 40 GB.
+// kernel_speed [--portable] [bf16|bf12|fp8|fp8-rows|int4|nvfp4]
+// [layers|attention|sampling|fp8|experts|delta_net|mla]
 #include <stdio.h>
 
-#include "base/clock.h"
 #include "base/memory.h"
 #include "base/numbers.h"
-#include "kernels/device.h"
+#include "benchmarks/gpu_timing.h"
 
 enum { BLOCK_SIZE = 16, MOST_TOKENS = 8192, VOCABULARY = 128256, MOST_LOGIT_ROWS = 256 };
-static const size_t POOL_VALUES = (size_t)4 << 30;
+static const size_t POOL_VALUES = (size_t)2 << 30;
 
 typedef struct {
     const char *name;
@@ -29,53 +29,23 @@ static const Shape EXPERT_MODELS[] = {
     {"Qwen3-Next", .heads = 16, 2, 256, .has_norms = true, .gated = true, .unrotated_size = 192},
 };
 
-static Device *gpu;
-static const Ops *op;
-static Bf16 *pool; // random values, which stand for weights and cache
+static Bf16 *pool; // random values, which stand for caches
 static size_t pool_used;
-static bool in_fp8; // weights and caches
+static const Encoding *encoding = ENCODINGS; // of the weights
+static bool in_fp8;                          // the caches
 
 static double value_bytes(void) {
     return in_fp8 ? sizeof(Fp8) : sizeof(Bf16);
+}
+
+static double weight_bytes(void) {
+    return format_traits(encoding->format).bits / 8.0;
 }
 
 static Bf16 *from_pool(size_t count) {
     if (pool_used + count > POOL_VALUES) pool_used = 0;
     pool_used += ROUND_UP(count, 128);
     return pool + pool_used - ROUND_UP(count, 128);
-}
-
-static void *on_device(size_t bytes) {
-    void *memory = op->allocate(gpu, bytes);
-    if (!memory) die("the GPU is out of memory");
-    return memory;
-}
-
-static Bf16 *random_values(size_t count, float spread) {
-    Bf16 *values = on_device(count * sizeof *values);
-    op->fill_random(gpu, values, count, count, 0, spread);
-    return values;
-}
-
-static void *uploaded(const void *values, size_t bytes) {
-    void *memory = on_device(bytes);
-    op->copy(gpu, memory, memcpy(op->allocate_staging(gpu, bytes), values, bytes), bytes);
-    return memory;
-}
-
-// Ends the recording, and returns the microseconds that each of its `repeats` takes at best.
-static double microseconds(int repeats) {
-    enum { REPLAYS = 4 };
-    Graph *recording = op->end_capture(gpu);
-    double best = INFINITY;
-    for (int attempt = 0; attempt < 4; attempt++) {
-        double start = clock_seconds();
-        for (int i = 0; i < REPLAYS; i++) op->launch_graph(gpu, recording);
-        op->record_event(gpu, 0);
-        while (!op->event_done(gpu, 0)) INVARIANT(clock_seconds() < start + 60);
-        best = fmin(best, clock_seconds() - start);
-    }
-    return 1e6 * best / REPLAYS / repeats;
 }
 
 // Sequences that each compute `token_count` tokens. Their lengths rise by equal factors.
@@ -168,18 +138,11 @@ static void time_attention(const Shape *shape, Mix mix) {
            4e-6 * mix.token_count * shape->heads * shape->head_size * keys / us);
 }
 
-// In FP8 it takes half of the same memory, and its scales some of the rest.
-static Linear linear_at(const Bf16 *memory, int outputs, int inputs) {
-    Fp8Matrix narrow = {(const Fp8 *)memory, (const float *)(memory + (size_t)outputs * inputs / 2), 128,
-                        .rounds_inputs = true};
-    return (Linear){in_fp8 ? NULL : memory, NULL, outputs, inputs, in_fp8 ? narrow : (Fp8Matrix){0}};
-}
-
 static Linear linear(int outputs, int inputs) {
-    return linear_at(from_pool((size_t)outputs * inputs), outputs, inputs);
+    return pooled_linear(encoding, 1, outputs, inputs);
 }
 
-// With a length of 0, the four products alone.
+// With a length of 0, the four GEMMs alone.
 static double layer_microseconds(const Shape *shape, int rows, int length) {
     enum { REPEATS = 16 };
     Mix mix = {rows, 1, MAX(length, 1), MAX(length, 1)};
@@ -207,10 +170,9 @@ static double layer_microseconds(const Shape *shape, int rows, int length) {
 static void time_layer(const Shape *shape, int rows, int length) {
     double us = layer_microseconds(shape, rows, length);
     double projected = 2 * (shape->heads + shape->kv_heads) * shape->head_size + 3 * shape->mlp_width;
-    double values =
-        shape->width * projected + (length ? cache_values(shape, (Mix){rows, 1, length, length}) : 0);
+    double cached = length ? value_bytes() * cache_values(shape, (Mix){rows, 1, length, length}) : 0;
     printf("%-13s layer %4d rows, context %4d %9.1f us %6.0f GB/s\n", shape->name, rows, length, us,
-           1e-3 * value_bytes() * values / us);
+           1e-3 * (weight_bytes() * shape->width * projected + cached) / us);
 }
 
 static void time_sampling(const float *logits, int rows, Sampling sampling) {
@@ -228,9 +190,9 @@ static void time_sampling(const float *logits, int rows, Sampling sampling) {
 
 static void time_layers(void) {
     for (const Shape *shape = SHAPES; shape < SHAPES + COUNT_OF(SHAPES); shape++) {
-        for (int rows = 1; rows <= 256; rows *= 2) {
+        for (int rows = 1; rows <= MOST_TOKENS; rows *= 2) {
             time_layer(shape, rows, 0);
-            time_layer(shape, rows, 1024);
+            if (rows <= 256) time_layer(shape, rows, 1024);
         }
     }
 }
@@ -262,8 +224,7 @@ static void time_samplings(void) {
 static void time_fp8(void) {
     const Shape *largest = &SHAPES[COUNT_OF(SHAPES) - 1];
     in_fp8 = true;
-    puts("In FP8:");
-    for (int rows = 1; rows <= 1024; rows *= 2) time_layer(largest, rows, 0);
+    puts("With a cache in FP8:");
     const Mix mixes[] = {{1, 1, 1024, 1024},     {256, 1, 1024, 1024},  {512, 1, 1000, 2000},
                          {8, 1000, 1000, 1000},  {1, 8192, 8192, 8192}, {8, 1000, 1000, 1000},
                          {1, 2048, 65536, 65536}};
@@ -275,38 +236,32 @@ typedef struct {
     const char *name;
     int width, inner;
     Routing routing;
-    bool has_shared, is_fp8;
+    bool has_shared;
 } ExpertsShape;
-
-static Expert expert_at(const ExpertsShape *shape, const Bf16 *memory, size_t index) {
-    size_t values = (size_t)shape->width * shape->inner;
-    memory += 3 * values * index;
-    return (Expert){linear_at(memory, 2 * shape->inner, shape->width),
-                    linear_at(memory + 2 * values, shape->width, shape->inner)};
-}
 
 // Its rates count the experts that tokens would touch if they chose at random.
 static void time_expert_layer(const ExpertsShape *shape, int rows) {
     enum { REPEATS = 8 };
-    static Expert held[MAX_EXPERTS];
+    static Expert held[MAX_EXPERTS + 1];
     Batch batch = make_batch((Mix){1, rows, rows, rows});
     int count = shape->routing.count, chosen = shape->routing.chosen;
     size_t values = (size_t)3 * shape->width * shape->inner;
     Residual in = {.normed = pool, .rows = rows, .hidden_size = shape->width};
     op->begin_capture(gpu);
     for (int i = 0; i < REPEATS; i++) {
-        Experts experts = {shape->routing, linear(count, shape->width), .held = held, .held_count = count};
-        const Bf16 *memory = from_pool((count + 1) * values);
-        in_fp8 = shape->is_fp8;
-        for (int j = 0; j < count; j++) held[j] = expert_at(shape, memory, j);
-        if (shape->has_shared) experts.shared = expert_at(shape, memory, count);
-        in_fp8 = false;
+        Experts experts = {shape->routing, pooled_linear(ENCODINGS, 1, count, shape->width), .held = held,
+                           .held_count = count};
+        Linear gate_up = pooled_linear(encoding, count + 1, 2 * shape->inner, shape->width);
+        Linear down = pooled_linear(encoding, count + 1, shape->width, shape->inner);
+        for (int j = 0; j <= count; j++)
+            held[j] = (Expert){pooled_neighbour(gate_up, j), pooled_neighbour(down, j)};
+        if (shape->has_shared) experts.shared = held[count];
         op->moe(gpu, qkv, wide, &in, &experts, &batch, NULL);
     }
     double us = microseconds(REPEATS),
            touched = count * (1 - pow(1 - (double)chosen / count, rows)) + shape->has_shared;
     printf("%-15s experts %4d rows %9.1f us %6.0f GB/s %5.0f TFLOP/s\n", shape->name, rows, us,
-           (shape->is_fp8 ? 1e-3 : 2e-3) * touched * (double)values / us,
+           1e-3 * weight_bytes() * touched * (double)values / us,
            2e-6 * rows * (chosen + shape->has_shared) * (double)values / us);
 }
 
@@ -314,7 +269,7 @@ static void time_experts(void) {
     const ExpertsShape shapes[] = {
         {"Qwen3-30B-A3B", 2048, 768, {128, 8, .scale = 1}, .has_shared = false},
         {"Qwen3-Next", 2048, 512, {512, 10, .scale = 1}, .has_shared = true},
-        {"DeepSeek-R1 / 8", 7168, 256, {256, 8, true, 8, 4, .scale = 1}, true, .is_fp8 = true},
+        {"DeepSeek-R1 / 8", 7168, 256, {256, 8, true, 8, 4, .scale = 1}, .has_shared = true},
     };
     const int row_counts[] = {1, 4, 8, 64, 256, 1024, MOST_TOKENS};
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
@@ -343,39 +298,35 @@ static void time_delta_nets(void) {
     }
 }
 
-enum { LATENT_HEADS = 16, RANK = 512, QUERY_RANK = 1536, PLAIN = 128, TURNED = 64 };
+enum { MLA_HEADS = 16, KV_LORA_RANK = 512, Q_LORA_RANK = 1536, NOPE_SIZE = 128, ROPE_SIZE = 64 };
 
 static void time_mla(void) {
     enum { REPEATS = 8 };
     for (const Mix *mix = LAYER_MIXES; mix < LAYER_MIXES + COUNT_OF(LAYER_MIXES); mix++) {
         Batch batch = make_batch(*mix);
-        size_t cached = (size_t)blocks_of(*mix) * BLOCK_SIZE * (RANK + TURNED);
+        size_t cached = (size_t)blocks_of(*mix) * BLOCK_SIZE * (KV_LORA_RANK + ROPE_SIZE);
         op->begin_capture(gpu);
         for (int i = 0; i < REPEATS; i++) {
-            Attention attention = {LATENT_HEADS,
+            Attention attention = {MLA_HEADS,
                                    1,
-                                   TURNED,
+                                   ROPE_SIZE,
                                    .scale = 0.1F,
                                    .frequencies = frequencies,
                                    .rope_gain = 1,
                                    .cache = from_pool(cached)};
-            RmsNorm norm = {from_pool(QUERY_RANK), .epsilon = 1e-6F};
-            in_fp8 = true;
-            Mla mla = {PLAIN, PLAIN,
-                       norm,  linear(LATENT_HEADS * 2 * PLAIN, RANK),
-                       norm,  linear(LATENT_HEADS * (PLAIN + TURNED), QUERY_RANK)};
-            in_fp8 = false;
+            RmsNorm norm = {from_pool(Q_LORA_RANK), .epsilon = 1e-6F};
+            Mla mla = {NOPE_SIZE, NOPE_SIZE,
+                       norm,      linear(MLA_HEADS * 2 * NOPE_SIZE, KV_LORA_RANK),
+                       norm,      linear(MLA_HEADS * (NOPE_SIZE + ROPE_SIZE), Q_LORA_RANK)};
             op->mla(gpu, wide, residual.normed, qkv, &attention, &mla, &batch);
         }
         double us = microseconds(REPEATS);
-        printf("DeepSeek-R1 / 8 MLA %4d x %4d %9.1f us %6.0f GB/s\n", mix->sequences,
-               mix->token_count, us, 2e-3 * (double)cached / us);
+        printf("DeepSeek-R1 / 8 MLA %4d x %4d %9.1f us %6.0f GB/s\n", mix->sequences, mix->token_count, us,
+               2e-3 * (double)cached / us);
     }
 }
 
-static void open_gpu(bool portable) {
-    Error error;
-    gpu = device_open(&(DeviceOptions){DEVICE_CUDA, .portable_kernels = portable}, &error);
+static void set_up(bool portable) {
     WorkLimits limits = {MOST_TOKENS,
                          512,
                          MOST_LOGIT_ROWS,
@@ -385,17 +336,16 @@ static void open_gpu(bool portable) {
                          8,
                          .head_size = 128,
                          .hidden_size = 7168,
-                         .has_fp8_weights = true,
+                         .has_quantized_weights = true,
                          .routing = {.count = 512, .chosen = 10},
                          .delta_net = QWEN3_NEXT,
-                         .kv_lora_rank = RANK,
-                         .q_lora_rank = QUERY_RANK};
-    if (!gpu || !gpu->ops->reserve(gpu, &limits, &error)) die("%s", error.message);
-    op = gpu->ops;
-    puts(gpu->name);
+                         .kv_lora_rank = KV_LORA_RANK,
+                         .q_lora_rank = Q_LORA_RANK};
+    open_gpu(portable, &limits);
     pool = random_values(POOL_VALUES, 0.03F);
     size_t count = (size_t)MOST_TOKENS * limits.width / 2;
-    residual = (Residual){(float *)random_values(count, 1), .normed = random_values(count, 1)};
+    residual = (Residual){(float *)random_values(count, 1), .normed = random_values(count, 1),
+                          .squares = new_squares()};
     qkv = random_values(count, 1);
     wide = random_values(count, 1);
     frequencies = (float *)random_values(MAX_HEAD_SIZE, 0.5F);
@@ -403,8 +353,10 @@ static void open_gpu(bool portable) {
 
 int main(int argc, char **argv) {
     bool portable = argc > 1 && strcmp(argv[1], "--portable") == 0;
-    const char *group = argv[1 + portable];
-    open_gpu(portable);
+    const Encoding *named = encoding_named(argv[1 + portable]);
+    const char *group = argv[1 + portable + (named != NULL)];
+    if (named) encoding = named;
+    set_up(portable);
     if (!group || strcmp(group, "layers") == 0) time_layers();
     if (!group || strcmp(group, "attention") == 0) time_attentions();
     if (!group || strcmp(group, "sampling") == 0) time_samplings();

@@ -8,33 +8,9 @@
 #include <stddef.h>
 
 #include "base/error.h"
-#include "kernels/bf16.h"
-#include "kernels/fp8.h"
+#include "kernels/formats/repack.h"
+#include "kernels/gemm_plan.h"
 #include "kernels/sampling.h"
-
-// A matrix in 8 bits. Its element [o, i] is values[o, i] * scales[o / 8, i / span, o % 8], since kernels take
-// many outputs and few inputs at once.
-typedef struct {
-    const Fp8 *values;   // [outputs, inputs]
-    const float *scales; // [ceil(outputs / SCALED_TOGETHER), ceil(inputs / span), SCALED_TOGETHER]
-    int span;            // all the inputs, or a power of two from 8 to 128
-    // A back end may round each row of inputs to FP8 first, with a scale as cache_row_bytes describes.
-    bool rounds_inputs;
-} Fp8Matrix;
-
-enum { SCALED_TOGETHER = 8 };
-
-HOST_AND_DEVICE static inline size_t scale_index(size_t output, size_t span, size_t spans) {
-    return (output / SCALED_TOGETHER * spans + span) * SCALED_TOGETHER + output % SCALED_TOGETHER;
-}
-
-// Both sizes are multiples of 8, except the outputs of an embedding or of gemm_logits.
-typedef struct {
-    const Bf16 *weight; // [outputs, inputs]
-    const Bf16 *bias;   // [outputs], or NULL
-    int outputs, inputs;
-    Fp8Matrix fp8; // takes the place of a NULL `weight`; never in an embedding
-} Linear;
 
 typedef struct {
     const Bf16 *gain;
@@ -42,13 +18,16 @@ typedef struct {
     bool zero_centred; // it multiplies by 1 + gain
 } RmsNorm;
 
+enum { MOST_DEFERRED_ROWS = 256, MAX_SQUARE_PARTS = 1024 };
+
 // The residual stream, and its normalised form that the next projection reads.
 typedef struct {
     float *values; // [rows, hidden_size]
     Bf16 *normed;  // [rows, hidden_size]
     int rows, hidden_size;
-    // gemm_add_rmsnorm and moe may leave the division by the root mean square to the projections
-    // that read `normed`, and note that here. Every other op that writes `normed` clears it.
+    // Given `squares`, gemm_add_rmsnorm and moe may leave the division by the root mean square to the GEMMs
+    // that read `normed`, and note that in `deferred`. Every other op that writes `normed` clears the note.
+    float *squares; // [MOST_DEFERRED_ROWS, MAX_SQUARE_PARTS]: each row's sum of squares, in parts; or NULL
     struct {
         int parts;
         float epsilon;
@@ -177,7 +156,7 @@ typedef struct {
     Routing routing;
     Linear router;      // the logits, then perhaps up to 8, of which the first's sigmoid weighs `shared`
     const float *bias;  // [routing.count], or NULL
-    const Expert *held; // [held_count], of one shape and equally far apart in device memory
+    const Expert *held; // [held_count], of one shape and format, and equally far apart in device memory
     int first_held, held_count;
     Expert shared; // which every token takes; zero if there is none
 } Experts;
@@ -223,7 +202,7 @@ typedef struct {
     int width; // the most inputs or outputs of any Linear, lm_head's outputs aside
     int heads, kv_heads, head_size;
     int hidden_size;
-    bool has_fp8_weights;
+    bool has_quantized_weights;    // in any format but bf16
     Routing routing;               // zero without experts
     DeltaNet delta_net;            // only its sizes; zero without one
     int kv_lora_rank, q_lora_rank; // zero without MLA, and where queries are not compressed
@@ -243,10 +222,15 @@ typedef struct {
     // Both are uninitialised and live as long as the device; NULL if there is no room.
     void *(*allocate)(Device *device, size_t bytes);
     void *(*allocate_staging)(Device *device, size_t bytes); // host memory for `copy`
+    // Waits for the device. Then frees `first`, from either of those, and all that it has handed out since:
+    // memory, graphs, and its scratch, after which `reserve` may be called again.
+    void (*release)(Device *device, const void *first);
     // Between device and staging memory, either way.
     void (*copy)(Device *device, void *to, const void *from, size_t bytes);
     // out[i] = dummy_weight(seed, i, center, spread)
     void (*fill_random)(Device *device, Bf16 *out, size_t count, uint64_t seed, float center, float spread);
+    // Fills some rows of a matrix that is not in bf16. Wait for the device before any op reads them.
+    void (*repack)(Device *device, const Linear *linear, const WeightRows *rows);
     // Calls the function on some host thread, in order with the device's work. It may not use the device.
     void (*call_host)(Device *device, void (*function)(void *context), void *context);
 
@@ -321,8 +305,17 @@ typedef struct {
 struct Device {
     const Ops *ops;
     bool is_gpu;
+    bool is_hopper;
     char name[128];
+    int multiprocessors, peak_gb_per_s;
+    // For tests and benchmarks: one of gemm_candidates, in place of the planner's choice.
+    const GemmPlan *forced_plan;
 };
+
+static inline GpuTraits gpu_traits(const Device *device) {
+    GpuTraits traits = {device->multiprocessors, device->peak_gb_per_s, device->is_hopper};
+    return traits;
+}
 
 // Uniform in center +- spread.
 HOST_AND_DEVICE static inline float dummy_weight(uint64_t seed, size_t index, float center, float spread) {

@@ -57,13 +57,15 @@ typedef struct {
     } modules[MAX_SLICES];
     Axis inputs;
     bool interleaved, biased;
+    WeightRole role;
+    Linear *first_expert; // as in Weight
 } Recipe;
 
 Slice vector_slice(const char *name, Axis axis);
 void list_linear(Model *model, Linear *linear, const char *prefix, Recipe recipe);
 void list_norm(Model *model, RmsNorm *norm, const char *prefix, const char *name, int size);
-// Lists gate_proj, up_proj and down_proj under `prefix`.
-void list_swiglu(Model *model, Linear *gate_up, Linear *down, const char *prefix, Axis mlp);
+// Lists gate_proj, up_proj and down_proj under `prefix`. `first` is a routed expert's first sibling, or NULL.
+void list_swiglu(Model *model, Linear *gate_up, Linear *down, const char *prefix, Axis mlp, Expert *first);
 // The same as the layer's MLP, of that width over all ranks.
 void list_mlp(Model *model, Layer *layer, const char *prefix, int width);
 
@@ -74,8 +76,6 @@ void read_experts(Settings *settings, ModelConfig *config, const char *count_key
 void read_qwen_experts(Settings *settings, ModelConfig *config, bool usually_renormalized);
 // Lists what the layer has under `prefix` + "mlp.".
 void list_mlp_or_experts(Model *model, Layer *layer, const char *prefix, int index);
-// Whether, in each layer, all the routed experts have their weights in the same format.
-bool experts_are_alike(const Model *model);
 
 // llama.c
 // Gives sliding_window to the layers that layer_types names, or else to all.

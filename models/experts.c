@@ -41,13 +41,14 @@ static void list_router(Model *model, Experts *experts, const char *prefix) {
     Axis all = whole(config->routing.count);
     Axis shared = {1, {0, 8 - all.size % 8}}; // padded, since cuBLASLt is many times slower on odd sizes
     Recipe recipe = {.modules = {{"gate", all}, {config->shared_gate, shared}},
-                     .inputs = whole(model->config.hidden_size)};
+                     .inputs = whole(model->config.hidden_size),
+                     .role = ROLE_ROUTER};
     list_linear(model, &experts->router, prefix, recipe);
     if (!config->biased) return;
     // The biases differ by less than bf16 can tell apart.
     const char *name = str_format(&model->arena, "%sgate.e_score_correction_bias", prefix);
-    ARRAY_PUSH(&model->weights,
-               (Weight){.floats = &experts->bias, .slices = {vector_slice(name, all)}, .slice_count = 1});
+    ARRAY_PUSH(&model->weights, (Weight){ROLE_FLOATS, .floats = &experts->bias,
+                                         .slices = {vector_slice(name, all)}, .slice_count = 1});
 }
 
 static void list_experts(Model *model, Experts *experts, const char *prefix) {
@@ -63,12 +64,13 @@ static void list_experts(Model *model, Experts *experts, const char *prefix) {
     experts->held = held;
     for (int i = 0; i < experts->held_count; i++) {
         const char *name = str_format(&model->arena, "%sexperts.%d.", prefix, experts->first_held + i);
-        list_swiglu(model, &held[i].gate_up, &held[i].down, name, (Axis){config->width, shard->expert_rows});
+        list_swiglu(model, &held[i].gate_up, &held[i].down, name, (Axis){config->width, shard->expert_rows},
+                    held);
     }
     if (config->shared_width == 0) return;
     list_swiglu(model, &experts->shared.gate_up, &experts->shared.down,
                 str_format(&model->arena, "%s%s.", prefix, config->shared_name),
-                (Axis){config->shared_width, shard_of_mlp(shard, config->shared_width)});
+                (Axis){config->shared_width, shard_of_mlp(shard, config->shared_width)}, NULL);
 }
 
 void list_mlp_or_experts(Model *model, Layer *layer, const char *prefix, int index) {
@@ -79,17 +81,4 @@ void list_mlp_or_experts(Model *model, Layer *layer, const char *prefix, int ind
     } else {
         list_mlp(model, layer, prefix, model->config.mlp_width);
     }
-}
-
-bool experts_are_alike(const Model *model) {
-    for (int layer = 0; layer < model->shard.layers.count; layer++) {
-        const Experts *experts = model->layers[layer].experts;
-        for (int i = 1; experts && i < experts->held_count; i++) {
-            const Expert *first = experts->held, *other = first + i;
-            if (other->gate_up.fp8.span != first->gate_up.fp8.span ||
-                other->down.fp8.span != first->down.fp8.span)
-                return false;
-        }
-    }
-    return true;
 }

@@ -5,6 +5,7 @@ static Residual residual_of(const Model *model, const Batch *batch) {
     return (Residual){
         .values = model->residual,
         .normed = model->normed,
+        .squares = model->squares,
         .rows = batch->token_count,
         .hidden_size = model->config.hidden_size,
     };

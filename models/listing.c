@@ -7,8 +7,9 @@ Slice vector_slice(const char *name, Axis axis) {
 }
 
 void list_linear(Model *model, Linear *linear, const char *prefix, Recipe recipe) {
-    Weight matrix = {.address = &linear->weight, .dummy_spread = sqrtf(3 / (float)recipe.inputs.size)};
-    Weight bias = {.address = &linear->bias, .dummy_spread = DUMMY_VECTOR_SPREAD};
+    Weight matrix = {recipe.role, .linear = linear, .first_expert = recipe.first_expert,
+                     .dummy_spread = sqrtf(3 / (float)recipe.inputs.size)};
+    Weight bias = {ROLE_VECTOR, .vector = &linear->bias, .dummy_spread = DUMMY_VECTOR_SPREAD};
     matrix.interleaved = bias.interleaved = recipe.interleaved;
     linear->inputs = recipe.inputs.taken.count;
     for (int i = 0; i < MAX_SLICES && recipe.modules[i].name; i++) {
@@ -25,9 +26,8 @@ void list_linear(Model *model, Linear *linear, const char *prefix, Recipe recipe
         bias.slices[bias.slice_count++] =
             vector_slice(str_format(&model->arena, "%s%s.bias", prefix, name), outputs);
     }
-    if (linear != &model->embedding) matrix.fp8 = &linear->fp8;
     ARRAY_PUSH(&model->weights, matrix);
-    bool is_table = linear == &model->embedding || linear == &model->untied_lm_head;
+    bool is_table = recipe.role == ROLE_EMBEDDING || recipe.role == ROLE_LM_HEAD;
     model->widest = MAX(model->widest, MAX(linear->inputs, is_table ? 0 : linear->outputs));
     // Where ranks split the inputs their results are summed, so only the first adds the bias.
     if (recipe.biased && recipe.inputs.taken.first == 0) ARRAY_PUSH(&model->weights, bias);
@@ -37,7 +37,8 @@ void list_norm(Model *model, RmsNorm *norm, const char *prefix, const char *name
     norm->epsilon = model->config.norm_epsilon;
     norm->zero_centred = model->config.zero_centred_norms;
     Weight gain = {
-        .address = &norm->gain,
+        .role = ROLE_VECTOR,
+        .vector = &norm->gain,
         .slices = {vector_slice(str_format(&model->arena, "%s%s.weight", prefix, name), whole(size))},
         .slice_count = 1,
         .dummy_center = (norm == &model->final_norm ? DUMMY_LOGIT_DEVIATION : 1) - (float)norm->zero_centred,
@@ -46,19 +47,23 @@ void list_norm(Model *model, RmsNorm *norm, const char *prefix, const char *name
     ARRAY_PUSH(&model->weights, gain);
 }
 
-void list_swiglu(Model *model, Linear *gate_up, Linear *down, const char *prefix, Axis mlp) {
+void list_swiglu(Model *model, Linear *gate_up, Linear *down, const char *prefix, Axis mlp, Expert *first) {
     Axis residual = whole(model->config.hidden_size);
     bool biased = model->config.mlp_bias;
     list_linear(model, gate_up, prefix,
                 (Recipe){.modules = {{"gate_proj", mlp}, {"up_proj", mlp}},
                          .inputs = residual,
                          .interleaved = true,
-                         .biased = biased});
+                         .biased = biased,
+                         .first_expert = first ? &first->gate_up : NULL});
     list_linear(model, down, prefix,
-                (Recipe){.modules = {{"down_proj", residual}}, .inputs = mlp, .biased = biased});
+                (Recipe){.modules = {{"down_proj", residual}},
+                         .inputs = mlp,
+                         .biased = biased,
+                         .first_expert = first ? &first->down : NULL});
 }
 
 void list_mlp(Model *model, Layer *layer, const char *prefix, int width) {
     list_swiglu(model, &layer->gate_up, &layer->down, prefix,
-                (Axis){width, shard_of_mlp(&model->shard, width)});
+                (Axis){width, shard_of_mlp(&model->shard, width)}, NULL);
 }

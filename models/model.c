@@ -5,12 +5,12 @@
 #include "base/numbers.h"
 #include "kernels/scratch/scratch.h"
 #include "models/architecture.h"
-#include "models/quantization.h"
+#include "models/quantization/quantization.h"
 
 // Attention with random weights averages a sequence's tokens, until they all choose the same experts.
 static void weaken_dummy_attention(Model *model, const Layer *layer) {
     Weight *weight = &model->weights.items[model->weights.count - 1];
-    while (weight->address != &layer->out.weight) weight--;
+    while (!weight_is_matrix(weight) || weight->linear != &layer->out) weight--;
     weight->dummy_spread /= 64;
 }
 
@@ -23,38 +23,64 @@ static void list_layer(Model *model, Layer *layer, int index) {
     if (config->experts.routing.count) weaken_dummy_attention(model, layer);
 }
 
-static void list_table(Model *model, Linear *table, const char *name) {
+static void list_table(Model *model, Linear *table, const char *name, WeightRole role) {
     Axis vocabulary = {model->config.vocabulary, model->shard.vocabulary};
-    list_linear(model, table, "",
-                (Recipe){.modules = {{name, vocabulary}}, .inputs = whole(model->config.hidden_size)});
+    list_linear(
+        model, table, "",
+        (Recipe){.modules = {{name, vocabulary}}, .inputs = whole(model->config.hidden_size), .role = role});
 }
 
 static void list_stage(Model *model) {
     const ModelConfig *config = &model->config;
     Range layers = model->shard.layers;
-    if (model->is_first || (model->is_last && config->tied_embeddings))
-        list_table(model, &model->embedding, "model.embed_tokens");
+    bool is_head = model->is_last && config->tied_embeddings;
+    if (model->is_first || is_head)
+        list_table(model, &model->embedding, "model.embed_tokens", is_head ? ROLE_LM_HEAD : ROLE_EMBEDDING);
     model->layers = ARENA_NEW(&model->arena, Layer, layers.count);
     for (int i = 0; i < layers.count; i++) list_layer(model, &model->layers[i], layers.first + i);
     if (!model->is_last) return;
     list_norm(model, &model->final_norm, "model.", "norm", config->hidden_size);
     model->lm_head = config->tied_embeddings ? &model->embedding : &model->untied_lm_head;
-    if (!config->tied_embeddings) list_table(model, &model->untied_lm_head, "lm_head");
+    if (!config->tied_embeddings) list_table(model, &model->untied_lm_head, "lm_head", ROLE_LM_HEAD);
+}
+
+static bool read_quantization(Quantization *quantization, const char *folder, const char *hf_overrides,
+                              Error *error) {
+    Arena arena = {0};
+    const Json *file = settings_read_file(&arena, str_format(&arena, "%s/config.json", folder), error);
+    const Json *config = file ? config_with_overrides(&arena, file, hf_overrides, error) : NULL;
+    bool ok = config && quantization_read(quantization, folder, config, error);
+    arena_free(&arena);
+    return ok;
+}
+
+static bool list_model(Model *model, const Quantization *quantization, Place place, Error *error) {
+    if (!shard_of_model(&model->config, place, quantization->has_groups, &model->shard, error)) return false;
+    model->is_first = place.stage == 0;
+    model->is_last = place.stage == place.stage_count - 1;
+    model->is_gptq_v2 = quantization->is_gptq_v2;
+    list_stage(model);
+    size_t tied = model->lm_head == &model->embedding; // the first weight, which quantisers leave alone
+    return quantization_mark(quantization, model->weights.items + tied, model->weights.count - tied, error);
 }
 
 Model *model_open(const char *folder, const char *hf_overrides, Place place, Error *error) {
     Model *model = NEW(Model, 1);
-    if (!model_config_load(folder, hf_overrides, &model->config, error) ||
-        !shard_of_model(&model->config, place, &model->shard, error)) {
-        model_close(model);
-        return NULL;
-    }
-    model->is_first = place.stage == 0;
-    model->is_last = place.stage == place.stage_count - 1;
-    list_stage(model);
-    if (quantization_read(folder, hf_overrides, &model->weights, error)) return model;
+    Quantization quantization = {0};
+    bool ok = model_config_load(folder, hf_overrides, &model->config, error) &&
+              read_quantization(&quantization, folder, hf_overrides, error) &&
+              list_model(model, &quantization, place, error);
+    quantization_free(&quantization);
+    if (ok) return model;
     model_close(model);
     return NULL;
+}
+
+bool model_check_config(const char *folder, const char *hf_overrides, Error *error) {
+    Model *model = model_open(folder, hf_overrides, WHOLE_MODEL, error);
+    if (!model) return false;
+    model_close(model);
+    return true;
 }
 
 // Whether they are the same in this rank's rows, once read as bf16.
@@ -75,7 +101,7 @@ static bool compare_tables(const Model *model, const Tensor *first, const Tensor
     return ok;
 }
 
-bool model_untie_lm_head(Model *model, Checkpoint *checkpoint, Error *error) {
+static bool untie_lm_head(Model *model, Checkpoint *checkpoint, Error *error) {
     if (model->lm_head != &model->embedding || !checkpoint_has(checkpoint, "lm_head.weight")) return true;
     int rows = model->config.vocabulary, columns = model->config.hidden_size;
     const Tensor *head = checkpoint_find(checkpoint, "lm_head.weight", rows, columns, error);
@@ -87,10 +113,16 @@ bool model_untie_lm_head(Model *model, Checkpoint *checkpoint, Error *error) {
         log_warning(
             "tie_word_embeddings is true, but the stored lm_head differs from the embedding: using it");
     model->lm_head = &model->untied_lm_head;
-    list_table(model, &model->untied_lm_head, "lm_head");
+    list_table(model, &model->untied_lm_head, "lm_head", ROLE_LM_HEAD);
+    model->weights.items[0].role = ROLE_EMBEDDING;
     // A later stage had listed the embedding, as its first weight, only to use it as the head.
     if (!model->is_first) model->weights.items[0] = model->weights.items[--model->weights.count];
     return true;
+}
+
+bool model_find_weights(Model *model, Checkpoint *checkpoint, Error *error) {
+    checkpoint->is_gptq_v2 = model->is_gptq_v2;
+    return untie_lm_head(model, checkpoint, error) && weights_find(&model->weights, checkpoint, error);
 }
 
 void model_use_fp8(Model *model, bool for_weights, bool for_cache) {
@@ -120,7 +152,6 @@ void model_close(Model *model) {
 static const char *find_lack(const Model *model) {
     if (!gpu_supports_mla(model->config.mla.kv_lora_rank, model->config.head_size))
         return "MLA with kv_lora_rank over 512, or over 576 with qk_rope_head_dim";
-    if (!experts_are_alike(model)) return "a layer whose experts differ in format";
     if (!gpu_supports_delta_net(&model->config.delta_net))
         return "delta nets with heads over 128, more than 4 taps or more than 8 value heads a key head";
     return NULL;
@@ -146,7 +177,7 @@ void model_claim_activations(Model *model, Claim *claim, WorkLimits *limits) {
     limits->kv_heads = model->shard.kv_heads.count;
     limits->head_size = model->config.head_size;
     limits->hidden_size = model->config.hidden_size;
-    limits->has_fp8_weights = weights_have_fp8(&model->weights);
+    limits->has_quantized_weights = !weights_are_all_bf16(&model->weights);
     limits->routing = model->config.experts.routing;
     limits->delta_net = model->config.delta_net;
     limits->delta_net.key_heads /= model->shard.rank_count;
@@ -155,6 +186,7 @@ void model_claim_activations(Model *model, Claim *claim, WorkLimits *limits) {
 
     model->device = claim->device;
     model->residual = claim_memory(claim, tokens * width, sizeof(float));
+    model->squares = claim_memory(claim, (size_t)MOST_DEFERRED_ROWS * MAX_SQUARE_PARTS, sizeof(float));
     model->normed = claim_memory(claim, tokens * width, sizeof(Bf16));
     model->partial = claim_memory(claim, tokens * width, sizeof(Bf16));
     model->qkv = claim_memory(claim, tokens * qkv, sizeof(Bf16));

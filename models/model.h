@@ -5,7 +5,7 @@
 #include "comm/handoff.h"
 #include "kernels/startup.h"
 #include "models/shard.h"
-#include "models/weights.h"
+#include "models/weights/weights.h"
 
 typedef struct Model Model;
 typedef struct Layer Layer;
@@ -30,6 +30,7 @@ struct Model {
     Shard shard;
     Arena arena;
     Weights weights; // to be loaded by the model's owner
+    bool is_gptq_v2; // as in Checkpoint
 
     bool is_first, is_last; // of the stages
     Linear embedding;
@@ -46,6 +47,7 @@ struct Model {
     Handoff *handoff; // NULL if there is one stage
     // Activations, with a row for each token.
     float *residual;
+    float *squares; // for Residual.squares
     Bf16 *normed, *qkv, *attended, *gated;
     Bf16 *scratch; // [tokens, scratch_width]
     Bf16 *partial; // this rank's partial sum, which the next all-reduce adds to the residual
@@ -57,9 +59,11 @@ struct Model {
 // Reads config.json and lists the weights; touches no device. NULL on error.
 Model *model_open(const char *folder, const char *hf_overrides, Place place, Error *error);
 void model_close(Model *model);
-// Where the embeddings are tied but the checkpoint stores an lm_head of other values, lists that one, as
-// transformers would use it. An equal copy stays unread by the load, and costs no memory.
-bool model_untie_lm_head(Model *model, Checkpoint *checkpoint, Error *error);
+// Refuses what model_open would on any rank.
+bool model_check_config(const char *folder, const char *hf_overrides, Error *error);
+// As weights_find. Where the embeddings are tied but the checkpoint stores an lm_head of other values, it
+// lists that one, as transformers would use it. An equal copy stays unread by the load, and costs no memory.
+bool model_find_weights(Model *model, Checkpoint *checkpoint, Error *error);
 // As the user wishes, before any memory is claimed.
 void model_use_fp8(Model *model, bool for_weights, bool for_cache);
 // Likewise, for a model that only embeds. Its checkpoint then needs none.

@@ -96,7 +96,8 @@ static void list_projections(Model *model, Layer *layer, DeltaLayer *own, const 
 }
 
 static void list_convolution(Model *model, DeltaNet *net, const char *prefix) {
-    Weight weight = {.address = &net->convolution, .dummy_spread = sqrtf(3 / (float)net->conv_width)};
+    Weight weight = {ROLE_VECTOR, .vector = &net->convolution,
+                     .dummy_spread = sqrtf(3 / (float)net->conv_width)};
     for (int part = 0; part < 3; part++) {
         Slice slice =
             vector_slice(str_format(&model->arena, "%sconv1d.weight", prefix), part_of_qkv(model, part));
@@ -109,7 +110,8 @@ static void list_convolution(Model *model, DeltaNet *net, const char *prefix) {
 static void list_head_vector(Model *model, const float **address, const char *prefix, const char *name) {
     Axis heads = by_key_heads(model, model->config.delta_net.group);
     Slice slice = vector_slice(str_format(&model->arena, "%s%s", prefix, name), heads);
-    ARRAY_PUSH(&model->weights, (Weight){.floats = address, .slices = {slice}, .slice_count = 1});
+    ARRAY_PUSH(&model->weights,
+               (Weight){ROLE_FLOATS, .floats = address, .slices = {slice}, .slice_count = 1});
 }
 
 static void list_delta_net(Model *model, Layer *layer, const char *prefix) {

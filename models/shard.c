@@ -54,7 +54,7 @@ static Range layers_of_stage(const ModelConfig *config, int stage, int stage_cou
     return (Range){first, (all - last) * (stage + 1) / others - first};
 }
 
-bool shard_of_model(const ModelConfig *config, Place place, Shard *shard, Error *error) {
+bool shard_of_model(const ModelConfig *config, Place place, bool has_groups, Shard *shard, Error *error) {
     int rank = place.rank, rank_count = place.rank_count;
     if (place.stage_count > config->layer_count)
         return error_set(error, "%d stages cannot share out %d layers: lower --pipeline-parallel-size",
@@ -70,11 +70,13 @@ bool shard_of_model(const ModelConfig *config, Place place, Shard *shard, Error 
         .heads = {rank * heads, heads},
         .kv_heads = {rank * config->kv_heads / rank_count, CEIL_DIV(config->kv_heads, rank_count)},
         .vocabulary = {rank * vocabulary, vocabulary},
+        // Every format can hold what is cut at multiples of this.
+        .mlp_multiple = has_groups && rank_count > 1 ? 32 : 8,
     };
     return share_experts(&config->experts, place.by_expert, shard, error);
 }
 
 Range shard_of_mlp(const Shard *shard, int width) {
-    int count = CEIL_DIV(width, 8 * shard->rank_count) * 8;
+    int count = CEIL_DIV(width, shard->mlp_multiple * shard->rank_count) * shard->mlp_multiple;
     return (Range){shard->rank * count, count};
 }

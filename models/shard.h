@@ -21,8 +21,10 @@ typedef struct {
     Range heads, kv_heads; // where KV heads are fewer than ranks, neighbouring ranks hold the same one
     Range vocabulary;
     Range experts, expert_rows; // only the count of whole experts may differ between ranks
+    int mlp_multiple;           // of a rank's rows of an MLP
 } Shard;
 
-bool shard_of_model(const ModelConfig *config, Place place, Shard *shard, Error *error);
-// The rank's rows of an MLP. Their count is a multiple of 8.
+// `has_groups` is whether the checkpoint is quantised with scales for groups of inputs.
+bool shard_of_model(const ModelConfig *config, Place place, bool has_groups, Shard *shard, Error *error);
+// The rank's rows of an MLP.
 Range shard_of_mlp(const Shard *shard, int width);

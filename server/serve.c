@@ -6,9 +6,11 @@
 #include <unistd.h>
 
 #include "base/log.h"
+#include "base/machine.h"
 #include "engine/deployment.h"
 #include "engine/worker/runner.h"
 #include "models/hub/hub.h"
+#include "models/model.h"
 #include "server/generate/generation.h"
 #include "server/mpirun.h"
 #include "server/routes.h"
@@ -137,15 +139,31 @@ static int serve(const ServeOptions *options) {
     return exit_status;
 }
 
+// Only --pack-bf16 auto asks. The GPUs are like this machine's first, and with none they are Hopper.
+static bool dry_run_is_for_hopper(const EngineOptions *engine) {
+    if (engine->device.kind == DEVICE_CPU || engine->pack_bf16 != PACK_AUTO) return false;
+    MachineFacts *facts = NEW(MachineFacts, 1);
+    facts_clear(facts);
+    if (machine_has_gpu()) facts_gather(facts);
+    const GpuFacts *gpu = facts->gpu_count > 0 && *facts->gpus->compute_capability ? facts->gpus : NULL;
+    bool is_hopper = !gpu || strcmp(gpu->compute_capability, "9.0") == 0;
+    log_info("planning for GPUs like %s%s",
+             gpu ? "this machine's " : "Hopper; for others, compare --pack-bf16 off", gpu ? gpu->name : "");
+    free(facts);
+    return is_hopper;
+}
+
 // A dry run, or a node that is not the first.
 static bool plan_or_follow(const ServeOptions *options, Arena *arena, Error *error) {
     EngineOptions engine = options->engine;
     NodeOptions nodes = options->nodes.options;
     unsigned files = HUB_CONFIG | (options->dry_run || engine.dummy_weights ? 0 : HUB_WEIGHTS);
-    engine.model_folder = hub_resolve(arena, options->model, options->revision, files, NULL, error);
+    engine.model_folder = hub_resolve(arena, options->model, options->revision, files, NULL,
+                                      &(HubCheck){model_check_config, engine.hf_overrides}, error);
     if (!engine.model_folder || !serve_options_choose_runner(options, &engine, &(Pooling){0}, error))
         return false;
-    if (options->dry_run) return runner_dry_run(&engine, options->device_memory, error);
+    if (options->dry_run)
+        return runner_dry_run(&engine, options->device_memory, dry_run_is_for_hopper(&engine), error);
     return nodes_prepare(arena, &nodes, &engine, &serve_command, offsetof(ServeOptions, engine), error) &&
            deployment_follow(&engine, &nodes, error);
 }

@@ -18,6 +18,18 @@ def reference_models(folder):
     return [load(folder, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)]
 
 
+def rounded_rows(rows):
+    scales = 2 ** (rows.float().abs().amax(-1, keepdim=True).log2().floor() - 7)
+    return ((rows / scales).to(torch.float8_e4m3fn).float() * scales).to(rows.dtype)
+
+
+def round_inputs(folder, is_chosen):
+    """Has the bf16 run, which sets the bound, round the inputs of some projections to FP8 as Hopper does."""
+    for name, module in reference_models(str(folder))[1].named_modules():
+        if isinstance(module, torch.nn.Linear) and is_chosen(name):
+            module.register_forward_pre_hook(lambda _, inputs: rounded_rows(inputs[0]))
+
+
 @functools.lru_cache(maxsize=16)
 @torch.inference_mode()
 def reference_logprobs(folder, tokens):

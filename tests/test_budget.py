@@ -10,6 +10,8 @@ from ranks import status_of, workers_of
 from support import LOCKSTEP, serve
 
 H200 = ("--device-memory", "143156M")  # as CUDA counts it
+UNPACKED = ("--pack-bf16", "off")
+PACKED = ("--pack-bf16", "on")
 FIGURES = r"weights take ([\d.]+), workspace ([\d.]+), and the KV cache ([\d.]+) \((\d+) tokens"
 
 
@@ -57,7 +59,7 @@ def test_it_matches_the_workspace_on_a_gpu(tmp_path):
 
 
 def test_it_matches_what_an_h200_logged(shared):
-    log = dry_run(shared / "shapes/Llama-3.1-8B-Instruct", *H200)
+    log = dry_run(shared / "shapes/Llama-3.1-8B-Instruct", *H200, *UNPACKED)
     assert "139.3 of 139.8 GiB free: weights take 14.96, workspace 1.51" in log and "cpu only" not in log
 
 
@@ -69,19 +71,29 @@ def test_deepseek_r1_fits_eight_h200s(shared):
 
 
 def test_qwen3_next_fits_two_cards_of_96_gb(shared):
-    log = dry_run(shared / "shapes/Qwen3-Next-80B-A3B-Instruct", "--device-memory", "96g", "-tp", 2)
+    model = shared / "shapes/Qwen3-Next-80B-A3B-Instruct", "--device-memory", "96g", "-tp", 2
+    log = dry_run(*model, *UNPACKED)
     assert figures(log)[0] > 79.6e9 / 2**30 and "sequences may have 262144 tokens" in log
     assert "cpu only" not in log
+    log = dry_run(*model, *PACKED)
+    assert figures(log)[2] + float(re.search(r"recurrent state takes ([\d.]+)", log)[1]) > 22
+
+
+def test_llama_70b_fits_one_h200_when_packed(shared):
+    model = shared / "shapes/Llama-3.3-70B-Instruct"
+    assert "bf16 weights are packed into 12 bits" in dry_run(model, *H200)
+    dry_run(model, *H200, *UNPACKED, status=1)
 
 
 def test_a_refusal_names_the_fewest_ranks_that_would_do(tmp_path):
     sizes = {"hidden_size": 8192, "intermediate_size": 32768, "num_hidden_layers": 32, "head_dim": 128}
     folder = make_checkpoint(tmp_path, files=0, num_attention_heads=8, **sizes)
-    log = dry_run(folder, "--device-memory", "24G", status=1)
+    assert dry_run(folder, "--device-memory", "24G", status=1).endswith("it would fit with -tp 2\n")
+    log = dry_run(folder, "--device-memory", "24G", *UNPACKED, status=1)
     assert "its weights need 49.26 GiB" in log and "23.50 of 24.00 GiB are free" in log
     assert log.endswith("it would fit with -tp 4\n")
-    assert "-tp 4" in dry_run(folder, "--device-memory", "24G", "-tp", 2, status=1)
-    dry_run(folder, "--device-memory", "24G", "-tp", 4)
+    assert "-tp 4" in dry_run(folder, "--device-memory", "24G", *UNPACKED, "-tp", 2, status=1)
+    dry_run(folder, "--device-memory", "24G", *UNPACKED, "-tp", 4)
     assert "no -tp would do on such GPUs" in dry_run(folder, "--device-memory", "4G", status=1)
 
 
@@ -93,7 +105,7 @@ def test_modules_that_the_config_leaves_out_count_as_bf16(tmp_path, listed, gib)
     config = {"quant_method": "fp8", "modules_to_not_convert": listed}
     sizes = {"hidden_size": 2048, "intermediate_size": 65536, "head_dim": 16}
     make_checkpoint(tmp_path, files=0, quantization_config=config, **sizes)
-    assert figures(dry_run(tmp_path, *H200))[0] == pytest.approx(gib, abs=0.011)
+    assert figures(dry_run(tmp_path, *H200, *UNPACKED))[0] == pytest.approx(gib, abs=0.011)
 
 
 def test_it_downloads_no_weights(tmp_path):

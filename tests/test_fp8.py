@@ -1,23 +1,26 @@
 """FP8 weights and caches agree with transformers on the same rounded numbers. Other formats are refused."""
 
-import json
 import random
 import subprocess
 
+import numpy as np
 import pytest
 import reference
 import torch
 import transformers
-from checkpoints import make_checkpoint, write_json
+from checkpoints import make_checkpoint
+from dumps import load_shard, load_with_formats
 from on_gpu import check_on_gpu
+from quantizers import change_config
+from reference import rounded_rows
 from safetensors.torch import load_file, save_file
 from scores import complete
-from support import LOCKSTEP, serve, tool
+from support import LOCKSTEP, serve
 
 FP8 = torch.float8_e4m3fn
 NEW_TOKENS = 16
 PROMPTS = [random.Random(length).choices(range(256), k=length) for length in (1, 70)]
-# Matrices end inside a block, and so do two ranks' shares: after 192 and 168 rows or columns.
+# Matrices end inside a block, and so do two ranks' shares: after 192 rows or columns.
 DENSE = {"hidden_size": 136, "num_attention_heads": 12, "head_dim": 32, "intermediate_size": 330}
 MODELS = {
     "dense": DENSE | {"architecture": "qwen2"},
@@ -114,10 +117,6 @@ def make_pair(folder, model, form, chosen=lambda name: "_proj" in name, spread=3
     return narrow, twin
 
 
-def change_config(folder, **changes):
-    write_json(folder / "config.json", json.loads((folder / "config.json").read_text()) | changes)
-
-
 def answers_of(folder, *flags):
     with serve(folder, "--device", "cpu", "--max-total-tokens", 1024, *flags) as server:
         return complete(server, PROMPTS, NEW_TOKENS, echo=True)[1]
@@ -149,33 +148,27 @@ def test_real_widths(tmp_path, model):
     check_on_gpu(narrow, PROMPTS, NEW_TOKENS, reference=twin)
 
 
-def rounded_rows(rows):
-    scales = 2 ** (rows.float().abs().amax(-1, keepdim=True).log2().floor() - 7)
-    return ((rows / scales).to(FP8).float() * scales).to(rows.dtype)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("model", "form"), [("wide", "blocks"), ("wide", "channel"), ("deepseek-r1", "blocks")]
 )
 def test_rounded_activations_at_real_widths(tmp_path, model, form):
-    """The bf16 run of transformers, which sets the bound, rounds its projections' inputs too."""
     narrow, twin = make_pair(tmp_path, model, form)
     config = FORMATS[form][0] | {"activation_scheme": "dynamic"}
     if form == "channel":
         config["config_groups"] = {"0": config["config_groups"]["0"] | {"input_activations": {"num_bits": 8}}}
     change_config(narrow, quantization_config=config)
-    for name, module in reference.reference_models(str(twin))[1].named_modules():
-        if "_proj" in name:
-            module.register_forward_pre_hook(lambda _, inputs: rounded_rows(inputs[0]))
+    reference.round_inputs(twin, lambda name: "_proj" in name)
     check_on_gpu(narrow, PROMPTS, NEW_TOKENS, reference=twin)
 
 
 @pytest.mark.parametrize("rank", [0, 2, 3])
 def test_a_shard_that_is_staged_as_for_a_gpu_holds_the_same_weights(tmp_path, rank):
     narrow, twin = make_pair(tmp_path, "dense", "blocks")
-    dumps = [[tool("dump_weights"), folder, str(rank), "4", "staged"] for folder in (narrow, twin)]
-    assert subprocess.check_output(dumps[0]) == subprocess.check_output(dumps[1])
+    change_config(twin, quantization_config=BLOCKS)  # so that it is cut alike
+    ours, wanted = (load_shard(folder, rank, 4, "staged") for folder in (narrow, twin))
+    for name, values in wanted.items():
+        np.testing.assert_array_equal(ours[name], values, name)
 
 
 def test_each_tensor_has_its_own_type(tmp_path):
@@ -247,14 +240,14 @@ def refusal(folder, *flags):
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        ({"quant_method": "gptq"}, 'quant_method is "gptq", but must be fp8 or compressed-tensors'),
+        ({"quant_method": "hqq"}, 'quant_method is "hqq", but must be fp8, compressed-tensors, modelopt'),
         (BLOCKS | {"fmt": "e5m2"}, 'fmt is "e5m2"'),
         (BLOCKS | {"weight_block_size": [1, 32]}, "weight_block_size is [1,32]"),
         (compressed() | {"format": "pack-quantized"}, 'format is "pack-quantized"'),
         (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (compressed() | {"ignore": ["re:("]}, "quantization_config: ignore"),
-        (compressed(type="int"), 'type is "int"'),
-        (compressed(num_bits=4), "num_bits is 4"),
+        (compressed(type="int"), "num_bits is 8, but must be 4 for integers"),
+        (compressed(num_bits=6), "num_bits is 6"),
         (compressed(strategy="group"), 'strategy is "group"'),
     ],
 )
@@ -279,7 +272,7 @@ def test_bad_tensors(tmp_path, changes, words):
     assert words in refusal(tmp_path, "--device", "cpu")
 
 
-@pytest.mark.gpu
-def test_a_gpu_refuses_experts_of_mixed_formats(tmp_path):
-    narrow, _ = make_pair(tmp_path, "experts", "blocks", lambda name: "experts.1." in name)
-    assert "no kernels for a layer whose experts differ in format" in refusal(narrow, "--device", "cuda")
+def test_experts_of_mixed_formats_are_all_held_in_bf16(tmp_path):
+    narrow, twin = make_pair(tmp_path, "experts", "blocks", lambda name: "experts.1." in name)
+    assert {form for form, _ in load_with_formats(narrow)[1].values()} == {"bf16"}
+    reference.check_accuracy(twin, answers_of(narrow), NEW_TOKENS)

@@ -189,9 +189,8 @@ def test_what_cannot_be_served_gets_one_line(checkpoint, flags, faults, words):
 
 def test_a_dry_run_budgets_for_the_largest_stage(shared):
     def weights(*flags):
-        log = run(
-            "serve", shared / "shapes/Llama-3.1-8B-Instruct", "--dry-run", "--device-memory", "80G", *flags
-        ).stderr
+        model = shared / "shapes/Llama-3.1-8B-Instruct"
+        log = run("serve", model, "--dry-run", "--device-memory", "80G", "--pack-bf16", "off", *flags).stderr
         return float(re.search(r"weights take ([\d.]+)", log)[1])
 
     # Stages of 8, 9, 9 and 6 layers of 0.406 GiB. The first also has the embedding, of 0.979.

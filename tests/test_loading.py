@@ -1,6 +1,5 @@
 """Model folders: shards reassemble, spellings agree, and a bad folder gets one clear line."""
 
-import io
 import json
 import math
 import os
@@ -11,6 +10,7 @@ import subprocess
 import numpy as np
 import pytest
 from checkpoints import make_checkpoint, random_tensors, write_json, write_weights
+from dumps import load_shard, unfuse
 from support import LOCKSTEP, OBEYING_PERMISSIONS, serve, tool
 
 NORM = "model.norm.weight"
@@ -23,31 +23,6 @@ def read_json(path):
 
 def tensors_of(folder):
     return random_tensors(read_json(folder / "config.json"))
-
-
-def load_shard(folder, rank=0, ranks=1, mode="direct"):
-    """Each weight, under the name of the first tensor in it."""
-    stream = io.BytesIO(subprocess.check_output([tool("dump_weights"), folder, str(rank), str(ranks), mode]))
-    weights = {}
-    while line := stream.readline():
-        name, rows, columns = line.decode().split()
-        bits = np.frombuffer(stream.read(2 * int(rows) * int(columns)), np.uint16)
-        weights[name] = (bits.astype(np.uint32) << 16).view(np.float32).reshape(int(rows), int(columns))
-    return weights
-
-
-def unfuse(weights, queries):
-    """A shard's part of each tensor of the checkpoint."""
-    parts = {}
-    for name, values in weights.items():
-        if "q_proj" in name:
-            parts[name], keys_and_values = np.split(values, [queries])
-            parts[name.replace("q_", "k_")], parts[name.replace("q_", "v_")] = np.split(keys_and_values, 2)
-        elif "gate_proj" in name:
-            parts[name], parts[name.replace("gate", "up")] = values[0::2], values[1::2]
-        else:
-            parts[name] = values
-    return parts
 
 
 @pytest.mark.parametrize(("ranks", "dtype", "files"), [(1, "BF16", 1), (2, "F16", 3), (8, "F32", 2)])
@@ -80,7 +55,7 @@ def test_a_rank_count_that_cannot_divide_lists_those_that_can(tmp_path):
 
 def test_weights_larger_than_a_staging_buffer(tmp_path):
     make_checkpoint(tmp_path, hidden_size=136, head_dim=16, intermediate_size=62000, num_hidden_layers=1)
-    parts = unfuse(load_shard(tmp_path, mode="staged"), 64)
+    parts = unfuse(load_shard(tmp_path, 0, 1, "staged"), 64)
     for name, tensor in tensors_of(tmp_path).items():
         assert np.array_equal(parts[name].reshape(tensor.shape), tensor), name
 
@@ -108,7 +83,7 @@ def scores(folder, *flags):
 
 def test_dummy_weights_are_seeded_and_sane(tmp_path):
     make_checkpoint(tmp_path, "qwen3", files=0, num_hidden_layers=24, attention_bias=True)
-    assert all(weight.all() for weight in load_shard(tmp_path, mode="dummy").values())
+    assert all(weight.all() for weight in load_shard(tmp_path, 0, 1, "dummy").values())
     first, again, other = (scores(tmp_path, "--load-format", "dummy", "--seed", seed) for seed in (1, 1, 2))
     assert first == again != other
     assert 1 < np.std(first) < 5 and -4 * math.log(259) < min(first)
@@ -292,7 +267,7 @@ def refusal(folder, *flags):
         ),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu", but must be silu'),
-        ({"quantization_config": {"quant_method": "awq"}}, '"awq"'),
+        ({"quantization_config": {"quant_method": "hqq"}}, '"hqq"'),
         (
             {"hidden_size": 1 << 40},
             "hidden_size is 1099511627776, but must be a whole number from 8 to 131072",

@@ -1,15 +1,23 @@
 """A published model, served by its hub name, makes sense and agrees with transformers."""
 
+import functools
 import json
 import subprocess
 
 import huggingface_hub
 import pytest
+import torch
+import transformers
+from dumps import load_with_formats, unfuse
 from reference import CPU, CUDA, check_accuracy, check_embeddings
 from scores import complete
 from support import serve
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXTS = [
+    "The lighthouse keeper climbed the stairs each evening, wound the clockwork, and watched the ships",
+    "def fibonacci(n):\n    if n < 2:\n        return n\n    return",
+]
 QUESTION = {
     "model": MODEL,
     "messages": [{"role": "user", "content": "What is the capital of France?"}],
@@ -52,6 +60,39 @@ def test_logprobs_agree_with_transformers(server):
     prompts = [server.post("/tokenize", prompt=text)["tokens"] for text in TEXTS]
     _, answers = complete(server, prompts, 16, echo=True)
     check_accuracy(cached_folder(), answers, 16)
+
+
+@torch.inference_mode()
+def test_packing_moves_logprobs_less_than_float32_arithmetic_does(server):
+    tokens = torch.tensor([server.post("/tokenize", prompt="\n\n".join(TEXTS))["tokens"]])
+    model = transformers.AutoModelForCausalLM.from_pretrained(cached_folder(), dtype=torch.float32)
+
+    def logprobs():
+        return model(tokens).logits.double().log_softmax(-1)
+
+    in_float32 = logprobs()
+    model.double()
+    # transformers would round to float32 in these, which turns the least change into that rounding's noise.
+    for module in model.modules():
+        if hasattr(module, "variance_epsilon"):
+            module.forward = functools.partial(
+                torch.nn.functional.rms_norm,
+                normalized_shape=module.weight.shape,
+                weight=module.weight,
+                eps=module.variance_epsilon,
+            )
+    exact = logprobs()
+    weights, formats = load_with_formats(cached_folder(), 0, 1, "packed")
+    assert all(form == "bf12" for name, (form, _) in formats.items() if "norm" not in name)
+    changed = 0
+    for name, values in unfuse(weights, model.config.hidden_size).items():
+        parameter = model.get_parameter(name)
+        packed = torch.tensor(values).view_as(parameter)
+        changed += (packed != parameter).sum().item()
+        parameter.copy_(packed)
+    by_packing, by_float32 = ((other - exact).abs().mean().item() for other in (logprobs(), in_float32))
+    print(f"{changed} weights change. The mean moves are {by_packing:.2g} and {by_float32:.2g}")
+    assert 0 < by_packing < by_float32
 
 
 @pytest.mark.parametrize("device", [CPU, CUDA])

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+import shutil
 import signal
 import subprocess
 import urllib.request
@@ -12,9 +13,10 @@ import urllib.request
 import numpy as np
 import pytest
 from checkpoints import DEFAULTS, make_checkpoint, write_json, write_weights
-from on_gpu import check_on_gpu
+from on_gpu import SMALL, check_on_gpu
+from quantizers import METHODS, quantize_folder
 from ranks import workers_of
-from reference import check_accuracy
+from reference import CPU, CUDA, check_accuracy
 from scores import complete
 from support import LOCKSTEP, serve
 
@@ -164,6 +166,16 @@ def checkpoint(tmp_path_factory):
 
 def serve_on_cpu(folder, *flags):
     return serve(folder, "--device", "cpu", *flags)
+
+
+@pytest.mark.parametrize("device", [CPU, CUDA])
+@pytest.mark.parametrize(("name", "method"), [("qwen3_next", "awq"), ("qwen3_5_moe", "modelopt-nvfp4")])
+def test_quantized_and_packed(checkpoint, tmp_path, name, method, device):
+    twin = shutil.copytree(checkpoint(name), tmp_path / "twin")
+    narrow, _ = quantize_folder(twin, tmp_path / "narrow", METHODS[method](False))
+    ranks = ("-tp", 2) if "cpu" in device else ()
+    with serve(narrow, *device, *SMALL, *ranks, "--pack-bf16", "on") as server:
+        check_accuracy(twin, complete(server, PROMPTS, NEW_TOKENS, echo=True)[1], NEW_TOKENS)
 
 
 def cached_tokens(usage):

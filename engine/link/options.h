@@ -19,6 +19,7 @@ typedef struct {
     int state_count; // slots of recurrent state: 0 if the model has none, else at least LEAST_STATES
     int stages;      // of the pipeline; 0 counts as 1
     int sparsity;    // a layer's experts over those that a token chooses; 0 in a dense model
+    int packs_bf16;  // 1 or 0
 } EngineLimits;
 
 // Ranks are numbered engine by engine, and stage by stage within one. Each count is at least 1.
@@ -46,6 +47,8 @@ typedef struct {
     const char *settings; // on which they must agree: a line for each, with a tab between name and value
 } NodeOptions;
 
+enum { PACK_AUTO, PACK_ON, PACK_OFF };
+
 // A count of 0 leaves the choice to the engine.
 typedef struct {
     const char *model_folder;
@@ -53,6 +56,7 @@ typedef struct {
     bool dummy_weights;
     uint64_t seed;    // of the dummy weights
     bool fp8_weights; // rounds those of a checkpoint that has none
+    int pack_bf16;    // PACK_
     bool fp8_cache;
     DeviceOptions device;
     RunnerKind runner; // with RUNNER_POOLING every request embeds, and otherwise none

@@ -24,6 +24,15 @@ static int chosen_or(int chosen, int fallback) {
     return chosen ? chosen : fallback;
 }
 
+bool budget_packs(const Budget *budget, const EngineOptions *options) {
+    if (options->promised.block_count) return options->promised.packs_bf16;
+    return options->pack_bf16 == PACK_ON || (options->pack_bf16 == PACK_AUTO && budget->is_hopper);
+}
+
+bool budget_packs_to_fit(const Budget *budget, const EngineOptions *options) {
+    return options->pack_bf16 == PACK_AUTO && budget->is_gpu && !options->promised.block_count;
+}
+
 void budget_choose_batch(const Budget *budget, const EngineOptions *options, EngineLimits *limits) {
     if (options->promised.block_count) {
         int vocabulary = limits->vocabulary;
@@ -186,7 +195,19 @@ bool budget_choose_cache(const Budget *budget, const EngineOptions *options, Eng
     return true;
 }
 
+static const char *reason_for_packing(const Budget *budget, const EngineOptions *options, bool packs) {
+    if (options->pack_bf16 != PACK_AUTO) return packs ? "as --pack-bf16 is on" : "as --pack-bf16 is off";
+    if (options->promised.block_count) return "as before";
+    if (packs)
+        return budget->is_hopper ? "as is the default on Hopper" : "as the model would not fit otherwise";
+    return budget->is_gpu ? "as is the default where they fit a GPU other than Hopper"
+                          : "as is the default on a CPU";
+}
+
 void budget_log(const Budget *budget, const EngineOptions *options, const EngineLimits *limits) {
+    if (budget->packed_weights != budget->unpacked_weights)
+        log_info("bf16 weights %s, %s", limits->packs_bf16 ? "are packed into 12 bits" : "stay in 16 bits",
+                 reason_for_packing(budget, options, limits->packs_bf16));
     log_info("%s has %.1f of %.1f GiB free%s: weights take %.2f, workspace %.2f, and the KV cache %.2f (%d "
              "tokens in %d blocks)",
              budget->device_name, (double)budget->available / GIB, (double)budget->total / GIB,

@@ -7,14 +7,20 @@
 // One rank's, in bytes.
 typedef struct {
     const char *device_name;
-    bool is_gpu;
+    bool is_gpu, is_hopper; // the second if every rank's is
     int ranks_on_device;
     size_t available, total; // its share, before it took any
-    size_t weights, workspace;
+    size_t unpacked_weights, packed_weights;
+    size_t weights, workspace; // the first is one of those two
     size_t cache_a_token;
     int longest_sequence; // in tokens, by the model's own word
     size_t state_bytes;   // of a slot of recurrent state, or 0
 } Budget;
+
+// Whether bf16 is packed, as far as that is known without trying.
+bool budget_packs(const Budget *budget, const EngineOptions *options);
+// If not: whether it is packed after all once the model has not fitted.
+bool budget_packs_to_fit(const Budget *budget, const EngineOptions *options);
 
 // Where the options hold promised limits, these two keep them or fail.
 

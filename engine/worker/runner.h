@@ -27,7 +27,7 @@ Runner *runner_open(Device *device, const Peers *peers, const EngineOptions *opt
 void runner_close(Runner *runner);
 // Logs the budget that runner_open would, or fails as it would, from config.json alone and with no device.
 // `memory` is the device's; 0 stands for that of this machine's CPU.
-bool runner_dry_run(const EngineOptions *options, size_t memory, Error *error);
+bool runner_dry_run(const EngineOptions *options, size_t memory, bool is_hopper, Error *error);
 
 // Copies the plan and enqueues its step. Fewer than STEPS_A_RANK may be uncollected.
 void runner_submit(Runner *runner, const Plan *plan);

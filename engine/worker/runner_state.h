@@ -1,4 +1,4 @@
-// What a runner holds. runner_open.c sets it up, and runner.c runs steps with it.
+// What a runner holds. runner_open.c and runner_memory.c set it up, and runner.c runs steps with it.
 #pragma once
 
 #include "engine/worker/runner.h"
@@ -39,7 +39,8 @@ struct Runner {
     int bias_room, mask_rows;
 
     // On the device.
-    void *buffer; // the running step
+    void *first_allocation; // of its own; what came before is its peers'
+    void *buffer;           // the running step
     int32_t *history;
     float *logits;
     TokenBias *biases; // [bias_room]
@@ -52,6 +53,15 @@ struct Runner {
     bool awaits_masks;
 };
 
+// runner_memory.c
+// `rank` counts through the engine's stages. NULL on error.
+Model *runner_open_model(const EngineOptions *options, int rank, Error *error);
+// Chooses the weights' formats and the limits, logs them, and takes all memory. All ranks call it together.
+bool runner_take_memory(Runner *runner, const EngineOptions *options, EngineLimits *limits, Error *error);
+// Undoes that, and drops the graphs.
+void runner_release_memory(Runner *runner);
+
+// runner.c
 // Captures a graph that is larger than those before it. No step may be in flight.
 void runner_capture(Runner *runner, int size);
 // Ends the process if finished work gave up on a peer, since its results are then worthless.

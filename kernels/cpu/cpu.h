@@ -36,7 +36,16 @@ void cpu_add_rmsnorm(Device *device, Residual *residual, const Bf16 *addend, con
 void cpu_pick_rmsnorm(Device *device, Residual *out, const Residual *in, const int32_t *rows,
                       const RmsNorm *norm);
 
+// repack.c
+void cpu_repack(Device *device, const Linear *linear, const WeightRows *rows);
+
+// dequantize.c
+// As linear_read_rows for a whole strip, of a matrix that is not in bf16: out is [UNIT_OUTPUTS, stride].
+void cpu_dequantize_strip(const Linear *linear, int first_output, Bf16 *out, size_t stride);
+
 // gemm.c
+// One row of the matrix, with its scale. `spare` is [2, inputs].
+void cpu_weight_row(float *out, Bf16 *spare, const Linear *linear, int output);
 void cpu_gemm(Device *device, Bf16 *out, const Bf16 *in, int rows, const Linear *linear);
 void cpu_gemm_add_rmsnorm(Device *device, Residual *residual, const Bf16 *in, const Linear *linear,
                           const RmsNorm *norm);

@@ -40,6 +40,16 @@ static void *cpu_allocate(Device *device, size_t bytes) {
     return memory;
 }
 
+static void cpu_release(Device *device, const void *first) {
+    Cpu *cpu = (Cpu *)device;
+    for (bool is_done = false; !is_done;) {
+        INVARIANT(cpu->allocations.count);
+        void *last = cpu->allocations.items[--cpu->allocations.count];
+        is_done = last == first;
+        free(last);
+    }
+}
+
 static void cpu_copy(Device *device, void *to, const void *from, size_t bytes) {
     (void)device;
     memcpy(to, from, bytes);
@@ -73,8 +83,10 @@ static const Ops CPU_OPS = {
     .memory = cpu_memory,
     .allocate = cpu_allocate,
     .allocate_staging = cpu_allocate,
+    .release = cpu_release,
     .copy = cpu_copy,
     .fill_random = cpu_fill_random,
+    .repack = cpu_repack,
     .call_host = cpu_call_host,
     .record_event = cpu_mark,
     .event_done = cpu_reached,

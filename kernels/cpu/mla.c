@@ -30,13 +30,6 @@ INLINED float dot(const float *floats, const Bf16 *halves, int size) {
     return four[0] + four[1] + four[2] + four[3];
 }
 
-INLINED float weight_at(const Linear *linear, size_t output, size_t input) {
-    size_t at = output * linear->inputs + input, span = linear->fp8.span;
-    if (linear->weight) return bf16_to_float(linear->weight[at]);
-    return fp8_to_float(linear->fp8.values[at]) *
-           linear->fp8.scales[scale_index(output, input / span, CEIL_DIV(linear->inputs, span))];
-}
-
 // One head of one token.
 typedef struct {
     Bf16 *query, *out;
@@ -47,11 +40,13 @@ typedef struct {
 VECTORIZED static void attend_head(const TokenHead *head, const Attention *attention, const Mla *mla,
                                    const Pages *pages) {
     int latent_size = mla->kv_up.inputs, nope_size = mla->nope_size;
-    size_t first_output = (size_t)head->head * (nope_size + mla->value_size);
-    float query[MAX_CACHED] = {0};
+    int first_output = head->head * (nope_size + mla->value_size);
+    float query[MAX_CACHED] = {0}, weights[MAX_LORA_RANK];
+    Bf16 spare_weights[2 * MAX_LORA_RANK];
     for (int i = 0; i < nope_size; i++) {
         float value = bf16_to_float(head->query[i]);
-        for (int j = 0; j < latent_size; j++) query[j] += value * weight_at(&mla->kv_up, first_output + i, j);
+        cpu_weight_row(weights, spare_weights, &mla->kv_up, first_output + i);
+        for (int j = 0; j < latent_size; j++) query[j] += value * weights[j];
     }
     rotate(head->query + nope_size, attention, head->position);
     for (int i = 0; i < attention->head_size; i++)
@@ -72,8 +67,8 @@ VECTORIZED static void attend_head(const TokenHead *head, const Attention *atten
     }
     for (int i = 0; i < mla->value_size; i++) {
         float value = 0;
-        for (int j = 0; j < latent_size; j++)
-            value += sum[j] * weight_at(&mla->kv_up, first_output + nope_size + i, j);
+        cpu_weight_row(weights, spare_weights, &mla->kv_up, first_output + nope_size + i);
+        for (int j = 0; j < latent_size; j++) value += sum[j] * weights[j];
         head->out[i] = bf16_from_float(value / total);
     }
 }
@@ -92,6 +87,19 @@ static void make_queries(Device *device, Bf16 *queries, size_t size, const Bf16 
         normalize(normed + row * q_lora_rank, in + row * stride, (int)q_lora_rank, &mla->query_norm);
     cpu_gemm(device, queries, normed, rows, &mla->query_up);
     free(normed);
+}
+
+// Every token reads every row of kv_up, so it is dequantised once. It keeps its rows' scales. The caller
+// frees the result.
+static Bf16 *dequantize_whole(Linear *linear) {
+    if (linear->format == FORMAT_BF16) return NULL;
+    size_t inputs = linear->inputs;
+    Bf16 *values = reallocate(NULL, inputs * linear_strips(linear) * UNIT_OUTPUTS, sizeof *values);
+    for (int output = 0; output < linear->outputs; output += UNIT_OUTPUTS)
+        cpu_dequantize_strip(linear, output, values + output * inputs, inputs);
+    linear->values = values;
+    linear->format = FORMAT_BF16;
+    return values;
 }
 
 void cpu_mla(Device *device, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention *attention, const Mla *mla,
@@ -113,6 +121,8 @@ void cpu_mla(Device *device, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention
         work += 4 * heads * latent_size * (batch->positions[row] + query_size);
     }
 
+    Mla plain = *mla;
+    Bf16 *dequantized = dequantize_whole(&plain.kv_up);
     memset(out, 0, batch->token_count * heads * mla->value_size * sizeof(Bf16));
 #pragma omp parallel for schedule(dynamic) num_threads(cpu_threads(device, work))
     for (size_t i = 0; i < batch->token_count * heads; i++) {
@@ -125,6 +135,7 @@ void cpu_mla(Device *device, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention
             .position = batch->positions[row],
             .blocks = batch->blocks + cpu_span_of_row(batch, row)->first_block,
         };
-        attend_head(&head, attention, mla, &pages);
+        attend_head(&head, attention, &plain, &pages);
     }
+    free(dequantized);
 }

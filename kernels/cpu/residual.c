@@ -18,16 +18,21 @@ void cpu_embed(Device *device, Bf16 *out, Residual *residual, const Linear *tabl
     (void)device;
     size_t width = residual->hidden_size;
     memset(residual->values, 0, residual->rows * width * sizeof(float));
+    float *weights = NEW(float, width);
+    Bf16 *spare = NEW(Bf16, 2 * width);
     for (int row = 0; row < batch->token_count; row++) {
         int32_t token = batch->tokens[row];
         if (token < 0) token = batch->drawn[-1 - token];
         if (batch->slots[row] >= 0) batch->history[batch->slots[row]] = token;
         if (token >= first_id && token - first_id < table->outputs) {
-            memcpy(out + row * width, table->weight + (token - first_id) * width, width * sizeof(Bf16));
+            cpu_weight_row(weights, spare, table, token - first_id);
+            for (size_t i = 0; i < width; i++) out[row * width + i] = bf16_from_float(weights[i]);
         } else {
             memset(out + row * width, 0, width * sizeof(Bf16));
         }
     }
+    free(weights);
+    free(spare);
 }
 
 // `addend` may be residual->normed.

@@ -1,7 +1,7 @@
 // Eight floats at a time, in the compiler's portable vector types, and the dot products built on them.
 #pragma once
 
-#include "kernels/bf16.h"
+#include "kernels/formats/bf16.h"
 
 // Vectors pass only between inlined functions, so no calling convention is at stake.
 #pragma GCC diagnostic ignored "-Wpsabi"

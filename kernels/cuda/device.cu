@@ -1,5 +1,5 @@
 // Opening a GPU, its memory, its stream and graphs, and the table of ops.
-#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/polling.cuh"
 
 #include <dlfcn.h>
 #include <stdio.h>
@@ -20,17 +20,25 @@ static Owned *own(CudaDevice *device) {
     return device->owned = owned;
 }
 
-static void close_device(Device *base) {
+// With a null `first`, it frees all.
+static void release(Device *base, const void *first) {
     CudaDevice *device = cuda_of(base);
     CUDA_CHECK(cudaStreamSynchronize(device->stream));
-    cublas_close(device);
-    while (Owned *owned = device->owned) {
+    for (bool is_done = false; !is_done && device->owned;) {
+        Owned *owned = device->owned;
+        is_done = first && (first == owned->device_memory || first == owned->staging_memory);
         if (owned->graph) CUDA_CHECK(cudaGraphExecDestroy(owned->graph));
         CUDA_CHECK(cudaFree(owned->device_memory));
         CUDA_CHECK(cudaFreeHost(owned->staging_memory));
         device->owned = owned->next;
         free(owned);
     }
+}
+
+static void close_device(Device *base) {
+    CudaDevice *device = cuda_of(base);
+    release(device, nullptr);
+    cublas_close(device);
     for (cudaEvent_t event : device->events) CUDA_CHECK(cudaEventDestroy(event));
     CUDA_CHECK(cudaStreamDestroy(device->stream));
     free(device);
@@ -72,17 +80,13 @@ bool reserve_bytes(CudaDevice *device, void **scratch, size_t bytes, Error *erro
 
 static bool reserve(Device *base, const WorkLimits *limits, Error *error) {
     CudaDevice *device = cuda_of(base);
-    device->widest = limits->width;
-    // FP8 has no kernel for more rows. With experts, delta nets or a wider stream, cuBLASLt's are faster.
-    const bool is_plain = !limits->has_fp8_weights && !limits->routing.count &&
-                          !limits->delta_net.key_heads && limits->hidden_size <= 4096;
-    device->fused_rows = device->is_hopper && is_plain ? MOST_FUSED_ROWS : FEW_ROWS;
     const size_t bytes = scratch_lay_out(nullptr, limits, device->multiprocessors).bytes;
     void *memory;
     if (!reserve_bytes(device, &memory, bytes, error)) return false;
     device->scratch = scratch_lay_out(memory, limits, device->multiprocessors);
-    empty_mail(device);
-    return cublas_open(device, error);
+    CUDA_CHECK(cudaMemsetAsync(device->scratch.messages, EMPTY_BYTE, device->multiprocessors * MESSAGE_BYTES,
+                               device->stream));
+    return device->cublas || cublas_open(device, error);
 }
 
 static void copy(Device *device, void *to, const void *from, size_t bytes) {
@@ -129,8 +133,10 @@ static const Ops cuda_ops = {
     .memory = memory,
     .allocate = allocate_memory,
     .allocate_staging = allocate_staging,
+    .release = release,
     .copy = copy,
     .fill_random = cuda_fill_random,
+    .repack = cuda_repack,
     .call_host = call_host,
     .record_event = record_event,
     .event_done = event_done,
@@ -201,6 +207,9 @@ extern "C" Device *cuda_device_open(const DeviceOptions *options, Error *error) 
     device->is_gpu = true;
     snprintf(device->name, sizeof device->name, "%.100s", gpu.name);
     device->multiprocessors = gpu.multiProcessorCount;
+    int kilohertz;
+    CUDA_CHECK(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, options->ordinal));
+    device->peak_gb_per_s = (int)(2e-6 * kilohertz * gpu.memoryBusWidth / 8); // two transfers a clock
     // Ask the code, not the GPU: sm_80 code on a newer GPU would not wait for its inputs.
     bool modern = code.ptxVersion >= 90 && !options->portable_kernels;
     device->has_pdl = modern;
@@ -209,7 +218,6 @@ extern "C" Device *cuda_device_open(const DeviceOptions *options, Error *error) 
     CUDA_CHECK(cudaMemcpyFromSymbol(&hopper_code, is_sm_90a, sizeof hopper_code));
     device->encode_tensor_map = dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuTensorMapEncodeTiled");
     device->is_hopper = device->has_clusters && hopper_code && device->encode_tensor_map;
-    device->shared_percent = device->is_hopper ? ALL_SHARED : SOME_L1;
     CUDA_CHECK(cudaStreamCreateWithFlags(&device->stream, cudaStreamNonBlocking));
     for (cudaEvent_t &event : device->events)
         CUDA_CHECK(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));

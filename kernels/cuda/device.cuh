@@ -17,29 +17,19 @@ extern "C" {
             die("CUDA error %d (%s) at %s:%d", status_, cudaGetErrorString(status_), __FILE__, __LINE__);    \
     } while (0)
 
-constexpr int ALL_SHARED = 100, SOME_L1 = 57;
-constexpr int PLACE_BYTES = 113 << 10; // the shared memory of a block, where Hopper is to hold just two
-
 struct CudaDevice : Device {
     cudaStream_t stream;
     cudaEvent_t events[DEVICE_EVENTS];
-    struct Owned *owned; // what `close` frees
-    int multiprocessors;
-    // What the sm_80 forms of the kernels go without.
-    bool has_pdl, has_clusters;
-    // sm_90a: wgmma, the tensor copy engine, and room for two blocks of PLACE_BYTES. Other GPUs
-    // may have room for only one of 99.
-    bool is_hopper;
-    void *encode_tensor_map; // the driver's function
-    int widest;              // WorkLimits.width
-    int fused_rows;          // FEW_ROWS or MOST_FUSED_ROWS
-    // How a multiprocessor's memory is divided. Kernels can share one only if they agree on that, so each
-    // follows the latest product.
-    int shared_percent;
+    struct Owned *owned;        // what `close` frees
+    bool has_pdl, has_clusters; // which the sm_80 forms of the kernels go without
+    void *encode_tensor_map;    // the driver's function
 
     // Set by `reserve`.
     struct Cublas *cublas;
     Scratch scratch;
+
+    GemmPlanCache plans;
+    bool slots_are_even; // the last kernel had one block on each multiprocessor; see slots.cuh
 };
 
 static inline CudaDevice *cuda_of(Device *device) {
@@ -60,6 +50,10 @@ struct Grid {
     int blocks, threads;
     size_t shared_bytes = 0;
     int cluster = 1;
+    // Kernels can share a multiprocessor only if they agree on how much of its L1 is shared memory. So all
+    // take the most, but for those whose loads wait in L1.
+    bool needs_l1 = false;
+    bool takes_slots = false; // set by in_slots
 };
 
 // Where it can, a kernel starts while the ones before it still run; see pdl_wait.
@@ -71,11 +65,12 @@ void launch(CudaDevice *device, Grid grid, Arguments... arguments) {
         allowed_bytes = grid.shared_bytes;
         CUDA_CHECK(cudaFuncSetAttribute(KERNEL, cudaFuncAttributeMaxDynamicSharedMemorySize, allowed_bytes));
     }
-    if (shared_percent != device->shared_percent) {
-        shared_percent = device->shared_percent;
+    if (const int wanted = grid.needs_l1 ? 57 : 100; shared_percent != wanted) {
+        shared_percent = wanted;
         CUDA_CHECK(
             cudaFuncSetAttribute(KERNEL, cudaFuncAttributePreferredSharedMemoryCarveout, shared_percent));
     }
+    device->slots_are_even = grid.takes_slots;
     cudaLaunchAttribute attributes[2] = {};
     unsigned count = 0;
     if (device->has_pdl) {
@@ -94,7 +89,7 @@ void launch(CudaDevice *device, Grid grid, Arguments... arguments) {
 // Sets *scratch to zeroed memory that the device owns.
 bool reserve_bytes(CudaDevice *device, void **scratch, size_t bytes, Error *error);
 
-// cublas.cu
+// gemm/cublas.cu
 bool cublas_open(CudaDevice *device, Error *error);
 void cublas_close(CudaDevice *device);
 void cublas_gemm(CudaDevice *device, void *out, bool out_is_fp32, const Bf16 *in, int rows,
@@ -109,7 +104,10 @@ void cuda_pick_rmsnorm(Device *device, Residual *out, const Residual *in, const 
                        const RmsNorm *norm);
 void cuda_swiglu(CudaDevice *device, Bf16 *out, const Bf16 *gate_up, size_t count);
 
-// matmul.cu
+// gemm/convert.cu
+void cuda_repack(Device *device, const Linear *linear, const WeightRows *rows);
+
+// gemm/gemm.cu
 void cuda_gemm(Device *device, Bf16 *out, const Bf16 *in, int rows, const Linear *linear);
 void cuda_gemm_add_rmsnorm(Device *device, Residual *residual, const Bf16 *in, const Linear *linear,
                            const RmsNorm *norm);
@@ -117,30 +115,26 @@ void cuda_gemm_normed(Device *device, Bf16 *out, const Residual *in, const Linea
 void cuda_gemm_swiglu(Device *device, Bf16 *out, const Residual *in, const Linear *linear);
 void cuda_gemm_logits(Device *device, float *out, const Residual *in, const Linear *linear);
 
-// swiglu_hopper.cu. False where it would not pay.
-bool swiglu_on_hopper(CudaDevice *device, Bf16 *out, const Bf16 *in, int rows, const Linear *linear);
-
-// attention.cu
+// attention/attention.cu
 void cuda_attend(Device *device, Bf16 *out, Bf16 *qkv, const Attention *attention, const Batch *batch);
-// attention_decode.cu serves the batch's first decode_count spans, and attention_prefill.cu the rest.
-void empty_mail(CudaDevice *device);
+// attention/decode.cu serves the batch's first decode_count spans, and attention/prefill_sm80.cu the rest.
 void attend_decode(CudaDevice *device, Bf16 *out, const Bf16 *qkv, const Attention *attention,
                    const Batch *batch);
 void attend_prefill(CudaDevice *device, Bf16 *out, Bf16 *qkv, const Attention *attention, const Batch *batch);
 
-// latent.cu
+// mla/mla.cu
 void cuda_mla(Device *device, Bf16 *out, Bf16 *queries, Bf16 *in, const Attention *attention, const Mla *mla,
               const Batch *batch);
 
-// delta_net.cu
+// delta_net/decode.cu
 void cuda_delta_net(Device *device, Bf16 *out, const Bf16 *qkvz, const Bf16 *ba, void *states,
                     const DeltaNet *net, const Batch *batch);
 
-// experts.cu
+// moe/moe.cu
 void cuda_moe(Device *device, Bf16 *out, Bf16 *gated, Residual *in, const Experts *experts,
               const Batch *batch, const RmsNorm *norm);
 
-// sample.cu, score.cu
+// sampling/
 void cuda_sample(Device *device, int32_t *tokens, const float *logits, int rows, int vocabulary,
                  const Draw *draws, const Batch *batch);
 void cuda_score(Device *device, Score *scores, const float *logits, int rows, int vocabulary,

@@ -1,10 +1,11 @@
-// All the inline PTX of the kernels for sm_80. tests/gpu/emulator has a stand-in for this file.
+// The inline PTX of the kernels for sm_80, beside that of kernels/formats/bf16.h. tests/gpu/emulator has a
+// stand-in for this file.
 #pragma once
 
 #include "kernels/cuda/device.cuh"
 
-// Dependent launch. Every kernel lets the next one start at once, so several may be running. Until a
-// kernel has called pdl_wait it may write nothing, and may read only what no kernel of this step
+// Programmatic dependent launch (PDL). Every kernel lets the next one start early, so several may be running.
+// Until a kernel has called pdl_wait it may write nothing, and may read only what no kernel of this step
 // writes: weights, the batch, and cache that earlier steps filled. No pointer is __restrict__, since that
 // lets the compiler move a load above the wait.
 inline __device__ void pdl_launch_dependents() {
@@ -31,25 +32,10 @@ inline __device__ uint32_t pack_fp16(float first, float second) {
     return pair;
 }
 
-inline __device__ float widen_fp16(uint16_t bits) {
+inline __device__ float fp16_to_float(uint16_t bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
     return value;
-}
-
-// a * b + c for pairs of bf16, rounded once. Subnormal numbers count.
-inline __device__ uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
-    uint32_t pair;
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
-    return pair;
-}
-
-// Two bytes, each with its sign extended to 16 bits.
-template <int FIRST, int SECOND = FIRST + 1>
-__device__ uint32_t extend_bytes(uint32_t four) {
-    uint32_t pair;
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(four), "n"(0x8080 + 0x1100 * SECOND + 0x11 * FIRST));
-    return pair;
 }
 
 inline __device__ uint32_t two_in_fp8(float first, float second) {
@@ -75,12 +61,28 @@ inline __device__ uint32_t shared_address(const void *pointer) {
 // The L2 cache's policies, as the driver encodes them.
 enum class Reuse : uint64_t { LIKELY = 0x1000000000000000, NONE = 0x12f0000000000000 };
 
-// Starts copying a chunk to shared memory; if it is not `valid`, reads nothing and writes zeros.
-inline __device__ void cp_async_16(uint4 *to, const void *from, bool valid, Reuse reuse = Reuse::LIKELY) {
-    asm volatile(
-        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)),
-        "l"(from), "r"(valid ? 16 : 0), "l"((uint64_t)reuse)
-        : "memory");
+// Starts copying a chunk to to[further] in shared memory; if it is not `valid`, reads nothing and writes
+// zeros.
+//
+// Before CUDA 13.4, ptxas makes an illegal instruction of a copy with a policy if it can keep part of the
+// address in a uniform register. The mask, which changes nothing, stops that; tests/test_machine_code.py
+// checks it. Code that a driver may compile cannot be checked, and so goes without the policy.
+inline __device__ void cp_async_16(uint4 *to, const void *from, bool valid, Reuse reuse = Reuse::LIKELY,
+                                   int further = 0) {
+    uint32_t address = shared_address(to);
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    if (reuse == Reuse::NONE) {
+        asm("and.b32 %0, %0, 0x7fffffff;" : "+r"(address));
+        asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
+                         address + 16 * further),
+                     "l"(from), "r"(valid ? 16 : 0), "l"((uint64_t)Reuse::NONE)
+                     : "memory");
+        return;
+    }
+#endif
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address + 16 * further),
+                 "l"(from), "r"(valid ? 16 : 0)
+                 : "memory");
 }
 
 // The same for four bytes.
@@ -99,6 +101,16 @@ inline __device__ void cp_async_commit() {
 template <int PENDING>
 __device__ void cp_async_wait() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// In one instruction, where the compiler might load the words one by one.
+inline __device__ uint4 load_shared(const uint4 *from) {
+    uint4 v;
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "r"(shared_address(from))
+                 : "memory");
+    return v;
 }
 
 // Four 8 x 8 matrices as tensor-core fragments. Lanes 8i to 8i + 7 give the rows of matrix i.
@@ -120,18 +132,17 @@ inline __device__ uint4 ldmatrix_trans(const uint4 *row) {
     return m;
 }
 
-// sum [16, 8] += a [16, 16] . b [16, 8]. A lane holds the sums of rows lane / 4 (elements 0 and 1) and
-// lane / 4 + 8 (elements 2 and 3), in columns 2 * (lane % 4) and the next.
+// The accumulator [16, 8] += a [16, 16] . b [16, 8]. See fragment_row and fragment_column for a lane's share.
 template <bool IS_FP16 = false>
 __device__ void mma(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
-#define MULTIPLY_ADD(types)                                                                                  \
+#define MMA(types)                                                                                           \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, " \
         "{%0, %1, %2, %3};"                                                                                  \
         : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                             \
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
-    if constexpr (IS_FP16) MULTIPLY_ADD("f16.f16");
-    if constexpr (!IS_FP16) MULTIPLY_ADD("bf16.bf16");
-#undef MULTIPLY_ADD
+    if constexpr (IS_FP16) MMA("f16.f16");
+    if constexpr (!IS_FP16) MMA("bf16.bf16");
+#undef MMA
 }
 
 // A chunk that is read once, so L1 does not keep it.
@@ -142,6 +153,24 @@ inline __device__ uint4 load_streaming(const void *from) {
                  : "l"(from)
                  : "memory");
     return v;
+}
+
+// Predicated stores to global memory, where the compiler would branch around the work that leads to each.
+#define STORE_IF(rest, ...)                                                                                  \
+    asm volatile("{\n .reg .pred wanted;\n setp.ne.b32 wanted, %0, 0;\n @wanted st.global." rest             \
+                 ";\n}" ::"r"((int)wanted),                                                                  \
+                 "l"(to), __VA_ARGS__)
+
+inline __device__ void store_if(bool wanted, void *to, uint16_t value) {
+    STORE_IF("b16 [%1], %2", "h"(value));
+}
+
+inline __device__ void store_if(bool wanted, void *to, uint32_t value) {
+    STORE_IF("b32 [%1], %2", "r"(value));
+}
+
+inline __device__ void store_if(bool wanted, void *to, uint2 value) {
+    STORE_IF("v2.b32 [%1], {%2, %3}", "r"(value.x), "r"(value.y));
 }
 
 // For polling.cuh.

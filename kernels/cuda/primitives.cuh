@@ -8,7 +8,7 @@
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffff;
 // Memory moves in chunks of 16 bytes, which hold this many bf16.
-constexpr int CHUNK = 8;
+constexpr int CHUNK = 8, FP8_CHUNK = 2 * CHUNK;
 
 inline __device__ int lane_id() {
     return threadIdx.x % WARP;
@@ -29,14 +29,6 @@ inline __device__ int slot_of(const Batch &batch, int first_block, int position)
     return block * batch.block_size + (position & (batch.block_size - 1));
 }
 
-// The row and column of a grid's tile of that number. Neighbours go down a band of rows, so that they share
-// weights while the band's tokens stay in L2.
-inline __device__ int2 tile_in_bands(int number, int rows, int columns, int band) {
-    const int first = number / (band * columns) * band, inside = number - first * columns,
-              height = min(band, rows - first);
-    return {first + inside % height, inside / height};
-}
-
 inline __device__ float to_float(Bf16 value) {
     return __uint_as_float((uint32_t)value << 16);
 }
@@ -49,12 +41,40 @@ inline __device__ float2 unpack(uint32_t pair) {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
 }
 
+inline __device__ uint32_t word_of(uint4 chunk, int index) {
+    return index == 0 ? chunk.x : index == 1 ? chunk.y : index == 2 ? chunk.z : chunk.w;
+}
+
+inline __device__ uint4 bits_of(float4 v) {
+    return {__float_as_uint(v.x), __float_as_uint(v.y), __float_as_uint(v.z), __float_as_uint(v.w)};
+}
+
+inline __device__ float4 floats_of(uint4 v) {
+    return {__uint_as_float(v.x), __uint_as_float(v.y), __uint_as_float(v.z), __uint_as_float(v.w)};
+}
+
+inline __device__ float4 operator+(float4 a, float4 b) {
+    return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+
+// cp_async_wait for a count from LEAST to MOST that is no constant.
+template <int MOST, int LEAST = 0>
+__device__ void cp_async_wait_for_all_but(int pending) {
+    constexpr int MIDDLE = (LEAST + MOST) / 2;
+    if constexpr (LEAST == MOST) {
+        cp_async_wait<LEAST>();
+    } else {
+        pending <= MIDDLE ? cp_async_wait_for_all_but<MIDDLE, LEAST>(pending)
+                          : cp_async_wait_for_all_but<MOST, MIDDLE + 1>(pending);
+    }
+}
+
 inline __device__ float sigmoid(float x) {
     return __fdividef(1, 1 + __expf(-x));
 }
 
 inline __device__ float swiglu(float gate, float up) {
-    return __fdividef(gate, 1 + __expf(-gate)) * up;
+    return __fdividef(gate, 1 + exp2_approx(-gate * (float)M_LOG2E)) * up;
 }
 
 // Over each aligned run of LANES lanes; all of them get the result.
@@ -95,11 +115,20 @@ __device__ T uniform(T value) {
     return __shfl_sync(ALL_LANES, value, 0);
 }
 
+// Keeps a lane's value in a register, where the compiler would compute it again in every round of a loop.
+inline __device__ int kept(int value) {
+    return __shfl_xor_sync(ALL_LANES, value, 0);
+}
+
+inline __device__ char *shared_pointer(uint32_t address) {
+    return (char *)__cvta_shared_to_generic(address);
+}
+
 // The block's dynamic shared memory, laid out as T.
 template <typename T>
 __device__ T &shared_as() {
     extern __shared__ __align__(1024) char shared_bytes[];
-    return *(T *)__cvta_shared_to_generic(uniform(shared_address(shared_bytes)));
+    return *(T *)shared_pointer(uniform(shared_address(shared_bytes)));
 }
 
 // Where this lane's element, from 0 to 3, lies in the 16 x 8 accumulator of an mma.

@@ -16,6 +16,22 @@ void cuda_fill_random(Device *base, Bf16 *out, size_t count, uint64_t seed, floa
     CUDA_CHECK(cudaStreamSynchronize(device->stream)); // kernels read weights before they wait
 }
 
+// Of one output, from `input` on.
+static __device__ uint2 four_weights(const Linear &linear, int output, int input) {
+    if (linear.format == FORMAT_BF16)
+        return *(const uint2 *)((const Bf16 *)linear.values + (size_t)output * linear.inputs + input);
+    const float scale = linear.row_scales[output];
+    auto pair_at = [&](int inside) {
+        uint32_t pairs[4] = {};
+        read_pairs(linear.format, pairs, &linear, output - output % 2, input - input % STEP_INPUTS,
+                   inside % 8 / 2);
+        const float2 own =
+            unpack(word_of({pairs[0], pairs[1], pairs[2], pairs[3]}, inside / 8 * 2 + output % 2));
+        return pack(own.x * scale, own.y * scale);
+    };
+    return {pair_at(input % STEP_INPUTS), pair_at(input % STEP_INPUTS + 2)};
+}
+
 // A block a row.
 static __global__ void embed(Bf16 *out, Residual residual, Linear table, int first_id, Batch batch) {
     pdl_launch_dependents();
@@ -23,11 +39,11 @@ static __global__ void embed(Bf16 *out, Residual residual, Linear table, int fir
     pdl_wait();
     if (token < 0) token = batch.drawn[-1 - token];
     if (slot >= 0 && threadIdx.x == 0) batch.history[slot] = token;
-    bool is_ours = token >= first_id && token - first_id < table.outputs;
-    const Bf16 *source = table.weight + (size_t)(token - first_id) * residual.hidden_size;
-    size_t row = (size_t)blockIdx.x * residual.hidden_size;
+    const int id = token - first_id;
+    const size_t row = (size_t)blockIdx.x * residual.hidden_size;
+#pragma unroll 4
     for (int i = 4 * threadIdx.x; i < residual.hidden_size; i += 4 * THREADS) {
-        *(uint2 *)(out + row + i) = is_ours ? *(const uint2 *)(source + i) : uint2{};
+        *(uint2 *)(out + row + i) = id >= 0 && id < table.outputs ? four_weights(table, id, i) : uint2{};
         *(float4 *)(residual.values + row + i) = {};
     }
 }

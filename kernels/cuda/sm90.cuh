@@ -1,4 +1,4 @@
-// What sm_90a adds: the tensor copy engine, its barriers, and products by a whole warpgroup (wgmma).
+// What sm_90a adds: TMA, mbarriers and wgmma.
 // Kernels that use these are empty in the code for other GPUs, and launched only where is_hopper.
 #pragma once
 
@@ -8,7 +8,7 @@
 #include "kernels/cuda/primitives.cuh"
 
 constexpr int WARPGROUP = 4 * WARP;
-// The engine lays out a box as rows of this many bf16, permuted as wgmma expects them.
+// TMA lays out a box as rows of this many bf16, with the 128-byte swizzle that wgmma expects.
 constexpr int BOX_WIDTH = 64;
 
 template <int ROWS>
@@ -26,24 +26,37 @@ struct Dimension {
     int box;
 };
 
-// Of bf16 or FP8. Copies take a box's row of `width`. What lies outside the array reads as zeros. If it
-// READS_AHEAD, L2 also fetches what the next box takes, since memory gives longer runs faster.
+// The innermost dimension. A copy takes a Box's row of it, or else `unswizzled` values as they are.
+struct Width {
+    size_t size;
+    int unswizzled;
+
+    Width(size_t size, int unswizzled = 0) : size(size), unswizzled(unswizzled) {}
+};
+
+// What lies outside the array reads as zeros. If it READS_AHEAD, L2 also fetches what the next box takes,
+// since memory gives longer runs faster.
 template <bool READS_AHEAD = false, typename Value>
-CUtensorMap tensor_map(const CudaDevice *device, const Value *array, int width, Dimension first,
+CUtensorMap tensor_map(const CudaDevice *device, const Value *array, Width width, Dimension first,
                        Dimension second = {}, Dimension third = {}, Dimension fourth = {}) {
-    cuuint64_t sizes[5] = {(size_t)width}, strides[4];
-    cuuint32_t box[5] = {sizeof(Box<1>::values) / sizeof(Value)}, steps[] = {1, 1, 1, 1, 1}, rank = 1;
+    cuuint64_t sizes[5] = {width.size}, strides[4];
+    cuuint32_t box[5] = {(cuuint32_t)(width.unswizzled ? width.unswizzled
+                                                       : sizeof(Box<1>::values) / sizeof(Value))},
+               steps[] = {1, 1, 1, 1, 1}, rank = 1;
     for (const Dimension &next : {first, second, third, fourth}) {
         if (next.size == 0) break;
         sizes[rank] = next.size, strides[rank - 1] = next.stride * sizeof(Value), box[rank++] = next.box;
     }
+    constexpr CUtensorMapDataType TYPE = sizeof(Value) == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                                         : sizeof(Value) == 2 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
+                                                              : CU_TENSOR_MAP_DATA_TYPE_UINT64;
     CUtensorMap map;
     CUresult status = ((decltype(&cuTensorMapEncodeTiled))device->encode_tensor_map)(
-        &map, sizeof(Value) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, rank,
-        (void *)array, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+        &map, TYPE, rank, (void *)array, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+        width.unswizzled ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
         READS_AHEAD ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    if (status) die("CUDA error %d in describing an array of %zu x %d", status, first.size, width);
+    if (status) die("CUDA error %d in describing an array of %zu x %zu", status, first.size, width.size);
     return map;
 }
 
@@ -53,7 +66,7 @@ CUtensorMap tensor_map(const CudaDevice *device, const Value *array, int width, 
 struct Mbarrier {
     uint64_t state;
 
-    // The block must meet before others use it.
+    // The block must synchronise before others use it.
     __device__ void set_up(int arrivals) {
         asm volatile("mbarrier.init.shared.b64 [%0], %1;\n fence.mbarrier_init.release.cluster;" ::"r"(
                          shared_address(this)),
@@ -88,6 +101,15 @@ struct Mbarrier {
     }
 };
 
+// A warp's place in a ring of stages.
+struct Turn {
+    int stage = 0, phase = 0;
+
+    __device__ void advance(int stages) {
+        if (++stage == stages) stage = 0, phase++;
+    }
+};
+
 // Where another block of the cluster has the same shared variable.
 inline __device__ uint32_t peer_address(const void *own, int peer) {
     uint32_t address;
@@ -95,24 +117,9 @@ inline __device__ uint32_t peer_address(const void *own, int peer) {
     return address;
 }
 
-// The value's bytes count towards the peer's barrier, which spares both sides a fence.
-inline __device__ void send_to_peer(uint32_t to, float value, uint32_t barrier) {
-    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(to),
-                 "f"(value), "r"(barrier)
-                 : "memory");
-}
-
 inline __device__ void arrive_at_peer(Mbarrier &barrier, int peer) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(&barrier, peer))
                  : "memory");
-}
-
-// True for one lane of the warp, in a way that the compiler understands.
-inline __device__ bool elect_one() {
-    int elected;
-    asm volatile("{\n .reg .pred p;\n elect.sync _|p, 0xffffffff;\n selp.b32 %0, 1, 0, p;\n}"
-                 : "=r"(elected));
-    return elected;
 }
 
 // A barrier for some of the block's warps; number 0 is that of __syncthreads.
@@ -127,9 +134,20 @@ inline __device__ void cluster_sync() {
     __cluster_barrier_wait();
 }
 
-// After ordinary stores to shared memory, before the barrier that leads to products or copies which read it.
+// After ordinary stores to shared memory, before the barrier that leads to wgmma or TMA which read it.
 inline __device__ void fence_proxy_async() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+inline __device__ void prefetch_l1(const void *address) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+// Of each thread in this warpgroup. A kernel of three warpgroups starts with 168.
+template <int COUNT>
+__device__ void set_register_count() {
+    if constexpr (COUNT < 168) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+    if constexpr (COUNT > 168) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
 inline __device__ void prefetch_tensor_map(const CUtensorMap &map) {
@@ -188,8 +206,8 @@ struct MatrixDescriptor {
     }
 };
 
-// Products run in the background, from wgmma_fence to the wait for their group. Meanwhile their
-// registers are not to be touched; `pin` keeps the compiler from moving that across a wait.
+// wgmmas run in the background, from wgmma_fence to the wait for their group. Meanwhile their
+// registers are not to be touched; fence_accumulators keeps the compiler from moving that across a wait.
 inline __device__ void wgmma_fence() {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
@@ -209,61 +227,77 @@ __device__ void fence_accumulators(float (&sums)[N][4]) {
     for (int i = 0; i < 4 * N; i++) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
 }
 
-#define SUMS_8(n) "+f"(sums[n][0]), "+f"(sums[n][1]), "+f"(sums[n][2]), "+f"(sums[n][3])
-#define SUMS_16(n) SUMS_8(n), SUMS_8(n + 1)
-#define SUMS_32(n) SUMS_16(n), SUMS_16(n + 2)
-#define SUMS_64(n) SUMS_32(n), SUMS_32(n + 4)
-#define SUMS_80(n) SUMS_64(n), SUMS_16(n + 8)
-#define SUMS_96(n) SUMS_64(n), SUMS_32(n + 8)
-#define SUMS_128(n) SUMS_64(n), SUMS_64(n + 8)
-#define SUMS_256(n) SUMS_128(n), SUMS_128(n + 16)
-#define NAMES_8 "%0, %1, %2, %3"
-#define NAMES_16 NAMES_8 ", %4, %5, %6, %7"
-#define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+// So that they are computed before the wgmma_fence that follows.
+template <int N>
+__device__ void fence_operands(uint4 (&fragments)[N]) {
+#pragma unroll
+    for (uint4 &a : fragments) asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)::"memory");
+}
+
+#define ACCUMULATORS_8(n) "+f"(d[n][0]), "+f"(d[n][1]), "+f"(d[n][2]), "+f"(d[n][3])
+#define ACCUMULATORS_16(n) ACCUMULATORS_8(n), ACCUMULATORS_8(n + 1)
+#define ACCUMULATORS_32(n) ACCUMULATORS_16(n), ACCUMULATORS_16(n + 2)
+#define ACCUMULATORS_64(n) ACCUMULATORS_32(n), ACCUMULATORS_32(n + 4)
+#define ACCUMULATORS_80(n) ACCUMULATORS_64(n), ACCUMULATORS_16(n + 8)
+#define ACCUMULATORS_96(n) ACCUMULATORS_64(n), ACCUMULATORS_32(n + 8)
+#define ACCUMULATORS_128(n) ACCUMULATORS_64(n), ACCUMULATORS_64(n + 8)
+#define ACCUMULATORS_192(n) ACCUMULATORS_128(n), ACCUMULATORS_64(n + 16)
+#define ACCUMULATORS_256(n) ACCUMULATORS_128(n), ACCUMULATORS_128(n + 16)
+#define NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_64 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define NAMES_80 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define NAMES_96 NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define NAMES_128 NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_192                                                                                            \
+    NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"             \
+              ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define NAMES_256                                                                                            \
-    NAMES_128                                                                                                \
-    ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"                       \
-    ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"                       \
+    NAMES_192                                                                                                \
     ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"           \
     ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define WGMMA_OF(types, N, operands, ...)                                                                    \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N types " {" NAMES_##N "}, " operands ";"              \
-                 : SUMS_##N(0)                                                                               \
+#define WGMMA(types, SIZE, operands, ...)                                                                    \
+    if constexpr (N == SIZE)                                                                                 \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #SIZE types " {" NAMES_##SIZE "}, " operands ";"        \
+                 : ACCUMULATORS_##SIZE(0)                                                                    \
                  : __VA_ARGS__)
-#define WGMMA(...) WGMMA_OF("k16.f32.bf16.bf16", __VA_ARGS__)
-#define WGMMA_OF_BOXES(SIZE, operands)                                                                       \
-    if constexpr (N == SIZE && !IS_FP8) WGMMA(SIZE, operands ", 1, 1, 0, 0", "l"(a), "l"(b), "n"(+ADDS));    \
-    if constexpr (N == SIZE && IS_FP8)                                                                       \
-    WGMMA_OF("k32.f32.e4m3.e4m3", SIZE, operands ", 1, 1", "l"(a), "l"(b), "n"(+ADDS))
+#define IN_BF16 "k16.f32.bf16.bf16"
 
-// sums [64, N] = (ADDS ? sums : 0) + a [64, 16] . b [N, 16]^T, or with 32 columns of FP8. Warp w of the group
-// has rows 16w on, laid out as in mma.
-template <int N, bool ADDS = true, bool IS_FP8 = false>
-__device__ void wgmma(float (&sums)[N / 8][4], uint64_t a, uint64_t b) {
-    WGMMA_OF_BOXES(8, "%4, %5, %6");
-    WGMMA_OF_BOXES(16, "%8, %9, %10");
-    WGMMA_OF_BOXES(32, "%16, %17, %18");
-    WGMMA_OF_BOXES(64, "%32, %33, %34");
-    WGMMA_OF_BOXES(80, "%40, %41, %42");
-    WGMMA_OF_BOXES(96, "%48, %49, %50");
-    WGMMA_OF_BOXES(128, "%64, %65, %66");
-    WGMMA_OF_BOXES(256, "%128, %129, %130");
+// d [64, N] = (ADDS ? d : 0) + a [64, 16] . b [N, 16]^T. Warp w of the warpgroup has rows 16w on, laid out as
+// in mma.
+template <int N, bool ADDS = true>
+__device__ void wgmma(float (&d)[N / 8][4], uint64_t a, uint64_t b) {
+    static_assert(N == 64 || N == 80 || N == 96 || N == 128, "each size has its line");
+#define FROM_SHARED(SIZE, operands) WGMMA(IN_BF16, SIZE, operands ", 1, 1, 0, 0", "l"(a), "l"(b), "n"(+ADDS))
+    FROM_SHARED(64, "%32, %33, %34");
+    FROM_SHARED(80, "%40, %41, %42");
+    FROM_SHARED(96, "%48, %49, %50");
+    FROM_SHARED(128, "%64, %65, %66");
 }
 
-// sums [64, N] += a [64, 16], from registers, . b [16, N]
-template <int N>
-__device__ void wgmma(float (&sums)[N / 8][4], uint4 a, uint64_t b) {
-    if constexpr (N == 64)
-        WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
-    if constexpr (N == 128)
-        WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 1", "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
-    if constexpr (N == 256)
-        WGMMA(256, "{%128, %129, %130, %131}, %132, 1, 1, 1, 1", "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w),
-              "l"(b));
+#define FROM_REGISTERS(types, SIZE, operands, flags)                                                         \
+    WGMMA(types, SIZE, operands flags, "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(+FLAG))
+#define IN_SIZES_TO_128(types, flags)                                                                        \
+    FROM_REGISTERS(types, 32, "{%16, %17, %18, %19}, %20", flags(21));                                       \
+    FROM_REGISTERS(types, 64, "{%32, %33, %34, %35}, %36", flags(37));                                       \
+    FROM_REGISTERS(types, 96, "{%48, %49, %50, %51}, %52", flags(53));                                       \
+    FROM_REGISTERS(types, 128, "{%64, %65, %66, %67}, %68", flags(69))
+
+// d += a . b^T for its first N columns, with a in registers. With the FLAG, b is [16, N] and not transposed.
+template <int N, bool FLAG = false, int ROOM>
+__device__ void wgmma_from_registers(float (&d)[ROOM][4], uint4 a, uint64_t b) {
+    static_assert(N == 192 || N == 256 || (N % 32 == 0 && N <= 128), "each size has its line");
+#define TRANSPOSE_FLAG(number) ", 1, 1, 1, %" #number
+    IN_SIZES_TO_128(IN_BF16, TRANSPOSE_FLAG);
+    FROM_REGISTERS(IN_BF16, 192, "{%96, %97, %98, %99}, %100", TRANSPOSE_FLAG(101));
+    FROM_REGISTERS(IN_BF16, 256, "{%128, %129, %130, %131}, %132", TRANSPOSE_FLAG(133));
+}
+
+// d = (FLAG ? d : 0) + a [64, 32] . b [N, 32]^T
+template <int N, bool FLAG>
+__device__ void wgmma_fp8_from_registers(float (&d)[N / 8][4], uint4 a, uint64_t b) {
+    static_assert(N % 32 == 0 && N <= 128, "each size has its line");
+#define ADD_FLAG(number) ", %" #number ", 1, 1"
+    IN_SIZES_TO_128("k32.f32.e4m3.e4m3", ADD_FLAG);
 }
 
 #else

@@ -6,8 +6,9 @@
 #include "kernels/scratch/scratch.h"
 
 static void dry_run_memory(Device *device, size_t *available, size_t *total) {
-    *available = ((DryRunDevice *)device)->available;
-    *total = ((DryRunDevice *)device)->total;
+    const DryRunDevice *dry = (DryRunDevice *)device;
+    *available = dry->available - MIN(dry->taken, dry->available);
+    *total = dry->total;
 }
 
 static void *dry_run_allocate_staging(Device *device, size_t bytes) {
@@ -16,9 +17,14 @@ static void *dry_run_allocate_staging(Device *device, size_t bytes) {
 }
 
 static void *dry_run_allocate(Device *device, size_t bytes) {
-    DryRunDevice *dry = (DryRunDevice *)device;
-    dry->available -= MIN(bytes, dry->available);
+    ((DryRunDevice *)device)->taken += bytes;
     return device;
+}
+
+// A dry run releases only all that it has taken.
+static void dry_run_release(Device *device, const void *first) {
+    (void)first;
+    ((DryRunDevice *)device)->taken = 0;
 }
 
 // The CPU's scratch costs nothing until it is written.
@@ -36,10 +42,11 @@ static const Ops DRY_RUN_OPS = {
     .memory = dry_run_memory,
     .allocate = dry_run_allocate,
     .allocate_staging = dry_run_allocate_staging,
+    .release = dry_run_release,
 };
 
 DryRunDevice dry_run_device(const char *name, bool is_gpu, size_t available, size_t total) {
-    DryRunDevice dry = {{.ops = &DRY_RUN_OPS, .is_gpu = is_gpu}, available, total};
+    DryRunDevice dry = {{.ops = &DRY_RUN_OPS, .is_gpu = is_gpu}, available, total, .taken = 0};
     snprintf(dry.device.name, sizeof dry.device.name, "%s", name);
     return dry;
 }

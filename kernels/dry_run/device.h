@@ -7,7 +7,8 @@ enum { CUDA_CONTEXT_BYTES = 512 << 20 }; // what is gone from an idle GPU once a
 
 typedef struct {
     Device device;
-    size_t available, total;
+    size_t available, total; // before it has taken any
+    size_t taken;
 } DryRunDevice;
 
 // It needs no closing.

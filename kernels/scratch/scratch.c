@@ -3,36 +3,35 @@
 #include "base/carver.h"
 
 static size_t most_work_bytes(const WorkLimits *limits) {
-    size_t tokens = limits->tokens, product = tokens * limits->width * sizeof(Bf16);
+    size_t tokens = limits->tokens, results = tokens * limits->width * sizeof(Bf16);
     size_t experts =
-        experts_work_lay_out(NULL, limits->routing.count ? tokens : 0, limits->hidden_size, &limits->routing)
+        moe_work_lay_out(NULL, limits->routing.count ? tokens : 0, limits->hidden_size, &limits->routing)
             .bytes;
     size_t delta_net = delta_work_lay_out(NULL, tokens, &limits->delta_net).bytes;
     size_t mla = limits->kv_lora_rank ? mla_work_lay_out(NULL, limits).bytes : 0;
-    return MAX(MAX(product, experts), MAX(delta_net, mla));
+    return MAX(MAX(results, experts), MAX(delta_net, mla));
 }
 
-static size_t fp8_work_bytes(const WorkLimits *limits) {
-    size_t widened = limits->tokens > MOST_FP8_ROWS ? limits->hidden_size * sizeof(Bf16) : 0;
-    return limits->has_fp8_weights * MAX(widened, (size_t)limits->tokens) * limits->width;
+static size_t converted_bytes(const WorkLimits *limits) {
+    size_t dequantized = limits->tokens > MOST_SM80_TILED_TOKENS ? limits->hidden_size * sizeof(Bf16) : 0;
+    return limits->has_quantized_weights * MAX(dequantized, (size_t)limits->tokens) * limits->width;
 }
 
 Scratch scratch_lay_out(void *memory, const WorkLimits *limits, int multiprocessors) {
-    Scratch scratch = {.fp8_work_bytes = fp8_work_bytes(limits), .work_bytes = most_work_bytes(limits)};
+    Scratch scratch = {.converted_bytes = converted_bytes(limits), .work_bytes = most_work_bytes(limits)};
     Carver carver = {memory, &scratch.bytes};
     size_t logits = (size_t)limits->logit_rows * ROUND_UP(limits->vocabulary, 4);
     scratch.cublas = carve(carver, CUBLAS_BYTES, 1);
-    scratch.squares = carve(carver, (size_t)MOST_FUSED_ROWS * MAX_SQUARE_PARTS, sizeof(float));
     scratch.tasks_taken = carve(carver, 2, sizeof(unsigned));
     scratch.q_tiles_taken = carve(carver, 1, sizeof(unsigned));
-    scratch.mail = carve(carver, multiprocessors, MAIL_BYTES);
+    scratch.messages = carve(carver, multiprocessors, MESSAGE_BYTES);
     scratch.changed_logits = carve(carver, logits, sizeof(float));
     scratch.tallies = carve(carver, logits, sizeof(unsigned));
     scratch.expert_counts = carve(carver, MAX_EXPERTS + 1, sizeof(int32_t));
-    scratch.fp8_sums = carve(carver, limits->has_fp8_weights, FP8_SUMS_BYTES);
+    scratch.split_sums = carve(carver, SPLIT_SUMS_BYTES, 1);
     scratch.input_scales =
         carve(carver, (size_t)limits->tokens * (limits->routing.chosen + 1), sizeof(float));
-    scratch.fp8_work = carve(carver, scratch.fp8_work_bytes, 1);
+    scratch.converted = carve(carver, scratch.converted_bytes, 1);
     scratch.work = carve(carver, scratch.work_bytes, 1);
     return scratch;
 }

@@ -144,6 +144,8 @@ static bool fetch_shards(const Snapshot *snapshot, const char *index_path) {
 }
 
 static bool fetch_weights(const Snapshot *snapshot, const char *folder) {
+    const HubCheck *check = snapshot->cache_only ? NULL : snapshot->repo->check;
+    if (check && !check->accepts(folder, check->hf_overrides, snapshot->error)) return false;
     HubFile single = {.name = "model.safetensors"}, index = {.name = "model.safetensors.index.json"};
     if (!fetch(snapshot, &single, 1)) return false;
     if (single.state == HUB_FILE_CACHED) return true;
@@ -249,7 +251,7 @@ static const char *resolve_folder(Arena *arena, const char *model, const char *r
 }
 
 const char *hub_resolve(Arena *arena, const char *model, const char *revision, unsigned files,
-                        const char *template, Error *error) {
+                        const char *template, const HubCheck *check, Error *error) {
     if (file_is_folder(model)) return resolve_folder(arena, model, revision, error);
     if (file_exists(model)) {
         error_set(error, "%s is a file; give the folder that holds config.json", model);
@@ -258,6 +260,7 @@ const char *hub_resolve(Arena *arena, const char *model, const char *revision, u
     HubRepo repo;
     if (!hub_repo_init(&repo, arena, model, revision, error)) return NULL;
     if (template && !file_exists(template) && hub_is_template_name(template)) repo.template = template;
+    repo.check = check;
     const char *folder = resolve_name(&repo, arena, files, error);
     if (folder) warn_of_unknown_files(&repo, arena, folder, files);
     return folder;

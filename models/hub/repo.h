@@ -11,11 +11,12 @@ enum { HUB_ID_SIZE = 129 };
 
 // The strings live in the caller's arena.
 typedef struct {
-    const char *name;     // "owner/model"
-    const char *revision; // a branch, a tag or a commit
-    const char *template; // the name of a further chat template to fetch, or NULL
-    const char *cache;    // the folder that all repositories share
-    const char *folder;   // this repository's part of it
+    const char *name;             // "owner/model"
+    const char *revision;         // a branch, a tag or a commit
+    const char *template;         // the name of a further chat template to fetch, or NULL
+    const struct HubCheck *check; // or NULL
+    const char *cache;            // the folder that all repositories share
+    const char *folder;           // this repository's part of it
     const char *locks;
     const char *endpoint;
     const char *token; // NULL without one

@@ -1,4 +1,6 @@
-// Finds a tensor by its name, with its scales, and checks it against the shape that the model expects.
+// Finds a tensor by its name, and checks it against the shape that the model expects.
+#include <stdio.h>
+
 #include "base/numbers.h"
 #include "models/safetensors/tensor.h"
 
@@ -14,75 +16,60 @@ static Tensor *tensor_named(Checkpoint *checkpoint, const char *name) {
     return index == MAP_ABSENT ? NULL : &checkpoint->tensors.items[index];
 }
 
+Tensor *tensor_beside(Checkpoint *checkpoint, const char *name, const char *suffix) {
+    if (!suffix || !str_ends_with(str_from(name), STR(".weight"))) return NULL;
+    int kept = (int)(strlen(name) - strlen("weight"));
+    return tensor_named(checkpoint, str_format(&checkpoint->arena, "%.*s%s", kept, name, suffix));
+}
+
 bool checkpoint_has(Checkpoint *checkpoint, const char *name) {
-    return tensor_named(checkpoint, name) != NULL;
+    return tensor_named(checkpoint, name) || has_quantized(checkpoint, name);
 }
 
-static const char *shape_text(Arena *arena, int rows, int columns) {
-    return columns ? str_format(arena, "[%d,%d]", rows, columns) : str_format(arena, "[%d]", rows);
-}
-
-static bool has_shape(const Tensor *tensor, const char *expected) {
+int size_of_axis(const Tensor *tensor, int axis) {
     const Json *shape = json_get(tensor->entry, "shape");
-    Buffer found = {0};
-    if (shape) json_write(&found, shape);
-    bool same = str_is(buffer_str(&found), expected);
-    buffer_free(&found);
+    const Json *size = json_is(shape, JSON_ARRAY) && (size_t)axis < shape->count ? &shape->items[axis] : NULL;
+    return json_is(size, JSON_INTEGER) && size->integer > 0 && size->integer < 1 << 30 ? (int)size->integer
+                                                                                       : 0;
+}
+
+bool has_shape(const Tensor *tensor, Shape shape) {
+    const Json *found = json_get(tensor->entry, "shape");
+    bool same = json_is(found, JSON_ARRAY) && found->count == (size_t)shape.count;
+    for (int i = 0; same && i < shape.count; i++) same = size_of_axis(tensor, i) == shape.sizes[i];
     return same;
 }
 
-// `wanted_shape` is NULL if its shape is right.
-static bool check_tensor(Tensor *tensor, Arena *arena, bool may_be_fp8, const char *wanted_shape,
-                         Error *error) {
-    Settings entry = {.object = tensor->entry, .error = error};
-    if (tensor->type == TYPE_OTHER || (tensor->type == TYPE_FP8 && !may_be_fp8)) {
-        settings_refuse(&entry, "its type", json_get(entry.object, "dtype"),
-                        may_be_fp8 ? "BF16, F16, F32 or F8_E4M3" : "BF16, F16 or F32");
+static void refuse_type(Settings *entry, unsigned types) {
+    Buffer names = {0};
+    for (Type type = 0; type < TYPE_OTHER; type++) {
+        const char *joint = !names.size ? "" : types >> type > 1 ? ", " : " or ";
+        if (types >> type & 1) buffer_printf(&names, "%s%s", joint, TYPE_NAMES[type]);
     }
+    settings_refuse(entry, "its type", json_get(entry->object, "dtype"), names.data);
+    buffer_free(&names);
+}
+
+bool check_tensor(Tensor *tensor, int rows, int columns, unsigned types, const char *wanted_shape,
+                  Error *error) {
+    tensor->rows = rows;
+    tensor->columns = columns;
+    Settings entry = {.object = tensor->entry, .error = error};
+    if (!(types >> tensor->type & 1)) refuse_type(&entry, types);
     if (wanted_shape) settings_refuse(&entry, "its shape", json_get(entry.object, "shape"), wanted_shape);
-    size_t bytes = type_size(tensor->type) * tensor->rows * tensor->columns;
+    size_t bytes = type_size(tensor->type) * rows * columns;
     if (tensor->bytes != bytes) {
-        settings_refuse(&entry, "data_offsets", json_get(entry.object, "data_offsets"),
-                        str_format(arena, "%zu bytes apart", bytes));
+        char wanted[64];
+        snprintf(wanted, sizeof wanted, "%zu bytes apart", bytes);
+        settings_refuse(&entry, "data_offsets", json_get(entry.object, "data_offsets"), wanted);
     }
     return !entry.failed ||
            error_prefix(error, "%s: tensor %.*s", tensor->file.path, STR_ARGS(tensor->entry->key));
 }
 
-// Both names mean a factor. The scales' shape tells what each of them covers.
-static bool find_scales(Checkpoint *checkpoint, Tensor *tensor, const char *name, Error *error) {
-    Arena *arena = &checkpoint->arena;
-    Tensor *scales = tensor_named(checkpoint, str_format(arena, "%s_scale_inv", name));
-    if (!scales) scales = tensor_named(checkpoint, str_format(arena, "%s_scale", name));
-    if (!scales) {
-        return error_set(error, "tensor %s is in FP8, but the weights in %s lack its _scale or _scale_inv",
-                         name, checkpoint->folder);
-    }
-    const char *blocks =
-        shape_text(arena, CEIL_DIV(tensor->rows, FP8_BLOCK), CEIL_DIV(tensor->columns, FP8_BLOCK));
-    const char *wanted = NULL;
-    tensor->block_columns = tensor->columns;
-    if (has_shape(scales, "[]") || has_shape(scales, "[1]") || has_shape(scales, "[1,1]")) {
-        tensor->block_rows = tensor->rows;
-    } else if (has_shape(scales, shape_text(arena, tensor->rows, 1)) ||
-               has_shape(scales, shape_text(arena, tensor->rows, 0))) {
-        tensor->block_rows = 1;
-    } else {
-        tensor->block_rows = tensor->block_columns = FP8_BLOCK;
-        if (!has_shape(scales, blocks)) {
-            wanted = str_format(arena, "[1], [%d,1] for each row, or %s for blocks of 128 x 128",
-                                tensor->rows, blocks);
-        }
-    }
-    scales->rows = CEIL_DIV(tensor->rows, tensor->block_rows);
-    scales->columns = CEIL_DIV(tensor->columns, tensor->block_columns);
-    tensor->scales = scales;
-    return check_tensor(scales, arena, false, wanted, error);
-}
-
-// A layer's experts may be stacked in gate_up_proj [experts, 2 * rows, columns] and down_proj [experts, rows,
-// columns]. If `name` is a projection in such a stack, returns its part; else NULL.
-static Tensor *stacked_expert(Checkpoint *checkpoint, const char *name, int rows, int columns) {
+// The stacks are gate_up_proj [experts, 2 * rows, ...] and down_proj [experts, rows, ...].
+Tensor *stacked_expert(Checkpoint *checkpoint, const char *name, const char *suffix, Shape shape,
+                       bool alternates) {
     Arena *arena = &checkpoint->arena;
     const char *number = strstr(name, ".experts.");
     if (!number) return NULL;
@@ -90,43 +77,45 @@ static Tensor *stacked_expert(Checkpoint *checkpoint, const char *name, int rows
     char *module;
     long expert = strtol(number, &module, 10);
     int parts = strcmp(module, ".down_proj.weight") == 0 ? 1 : 2;
-    const Tensor *stack = tensor_named(checkpoint, str_format(arena, "%.*s%s_proj", (int)(number - name),
-                                                              name, parts == 1 ? "down" : "gate_up"));
-    const Json *shape = stack ? json_get(stack->entry, "shape") : NULL;
-    long count = json_is(shape, JSON_ARRAY) && shape->count && shape->items[0].type == JSON_INTEGER
-                     ? shape->items[0].integer
-                     : 0;
-    if (!stack || count < 1 || expert >= count ||
-        !has_shape(stack, str_format(arena, "[%ld,%d,%d]", count, parts * rows, columns)))
-        return NULL;
-    Tensor *part = ARENA_NEW(arena, Tensor, 1);
-    *part = *stack;
+    const Tensor *stack = tensor_named(checkpoint, str_format(arena, "%.*s%s_proj%s", (int)(number - name),
+                                                              name, parts == 1 ? "down" : "gate_up", suffix));
+    int count = stack ? size_of_axis(stack, 0) : 0;
+    Shape stacked = {shape.count + 1, {count, parts * shape.sizes[0], shape.sizes[1], shape.sizes[2]}};
+    if (count < 1 || expert >= count || !has_shape(stack, stacked)) return NULL;
+    Tensor *part = ARENA_COPY(arena, stack, 1);
+    part->is_part = true;
+    part->alternates = alternates && parts == 2;
     part->bytes = stack->bytes / count / parts;
-    part->offset += (expert * parts + (strcmp(module, ".up_proj.weight") == 0)) * part->bytes;
+    part->offset += expert * parts * part->bytes;
+    if (strcmp(module, ".up_proj.weight") == 0)
+        part->offset += part->bytes / (alternates ? shape.sizes[0] : 1);
     return part;
 }
 
-const Tensor *checkpoint_find(Checkpoint *checkpoint, const char *name, int rows, int columns, Error *error) {
+static const Tensor *find_wide(Checkpoint *checkpoint, const char *name, int rows, int columns,
+                               Error *error) {
     Arena *arena = &checkpoint->arena;
-    Tensor *whole = tensor_named(checkpoint, name);
-    Tensor *tensor = whole ? whole : stacked_expert(checkpoint, name, rows, columns);
+    Shape shape = columns ? SHAPE(rows, columns) : SHAPE(rows);
+    Tensor *tensor = tensor_named(checkpoint, name);
+    if (!tensor) tensor = stacked_expert(checkpoint, name, "", shape, false);
     if (!tensor) {
         error_set(error, "the weights in %s lack tensor %s, which config.json calls for", checkpoint->folder,
                   name);
         return NULL;
     }
-    tensor->rows = rows;
-    tensor->columns = MAX(columns, 1);
-    const char *shape = shape_text(arena, rows, columns);
     // A depthwise convolution has an axis of one between the two.
-    bool fits = !whole || has_shape(tensor, shape) ||
-                has_shape(tensor, str_format(arena, "[%d,1,%d]", rows, columns));
-    const char *wanted = fits ? NULL : str_format(arena, "%s to match config.json", shape);
-    bool ok = check_tensor(tensor, arena, columns > 0, wanted, error) &&
-              (tensor->type != TYPE_FP8 || find_scales(checkpoint, tensor, name, error));
-    return ok ? tensor : NULL;
+    bool fits = tensor->is_part || has_shape(tensor, shape) ||
+                (columns && has_shape(tensor, SHAPE(rows, 1, columns)));
+    const char *wanted = fits      ? NULL
+                         : columns ? str_format(arena, "[%d,%d] to match config.json", rows, columns)
+                                   : str_format(arena, "[%d] to match config.json", rows);
+    return check_tensor(tensor, rows, MAX(columns, 1), WIDE_TYPES, wanted, error) ? tensor : NULL;
 }
 
-int tensor_scale_span(const Tensor *tensor) {
-    return tensor->type == TYPE_FP8 ? tensor->block_columns : 0;
+const Tensor *checkpoint_find(Checkpoint *checkpoint, const char *name, int rows, int columns, Error *error) {
+    const Tensor *named = tensor_named(checkpoint, name);
+    Tensor *codes = NULL;
+    bool is_wide = !columns || (named && WIDE_TYPES >> named->type & 1);
+    if (!is_wide && !find_quantized(checkpoint, name, rows, columns, &codes, error)) return NULL;
+    return codes ? codes : find_wide(checkpoint, name, rows, columns, error);
 }

@@ -9,13 +9,23 @@ typedef struct Tensor Tensor;
 
 enum { FP8_BLOCK = 128 }; // the side of a block of weights that share a scale
 
+// How a matrix is stored or held. Zero is bf16, or in a checkpoint anything wider.
+typedef struct {
+    WeightFormat format;
+    int group_size; // the inputs that share a scale: a power of two, or 0 for all
+} Encoding;
+
+// Refuses a matrix of 4 bits whose rows are not whole words.
+bool encoding_check_inputs(WeightFormat format, const char *name, int inputs, Error *error);
+
 // Zero is closed.
 typedef struct {
     Arena arena;
     const char *folder;
     ARRAY(int) descriptors;
     ARRAY(Tensor) tensors;
-    Map names; // to indices of `tensors`
+    Map names;       // to indices of `tensors`
+    bool is_gptq_v2; // its owner's to set: GPTQ's zero points are as they are, and not less one
 } Checkpoint;
 
 // Reads the headers of model.safetensors, or of the files that its index names. Close it even on failure.
@@ -25,29 +35,41 @@ void checkpoint_close(Checkpoint *checkpoint);
 // fine-tuned model from its base. It does not depend on how the tensors are dealt to files.
 bool checkpoint_digest(const Checkpoint *checkpoint, uint64_t *digest, Error *error);
 
+// Here and below, a quantised matrix goes by the name that it has in bf16.
 bool checkpoint_has(Checkpoint *checkpoint, const char *name);
 // The tensor must have the shape [rows, columns], or [rows] if `columns` is 0. NULL on error.
 const Tensor *checkpoint_find(Checkpoint *checkpoint, const char *name, int rows, int columns, Error *error);
-// How many neighbouring columns share a scale: all, or FP8_BLOCK. It is 0 unless the tensor is in FP8.
-int tensor_scale_span(const Tensor *tensor);
+Encoding tensor_encoding(const Tensor *tensor);
+// Whether the file has it column by column, so that tall rectangles are the quick ones to read.
+bool tensor_is_transposed(const Tensor *tensor);
 
 // Reads a rectangle as bf16 into rows of `out` that lie `stride` apart; a vector is one column. What lies
-// past the tensor's edge reads as zeros. Any number of threads may call this at once.
+// past the tensor's edge reads as zeros. In a matrix of 4 bits, the columns start and end at multiples of 8.
+// Any number of threads may call this at once.
 bool tensor_read(const Tensor *tensor, Range rows, Range columns, Bf16 *out, size_t stride, Error *error);
 
-// Reads whole rows and drops them, which leaves them in the page cache. Errors are left to a real read.
+// Reads the share of the file that those rows take, and drops it, which leaves it in the page cache. Errors
+// are left to a real read.
 void tensor_preload(const Tensor *tensor, Range rows);
 
 // The same as tensor_read for a vector, as fp32.
 bool tensor_read_floats(const Tensor *tensor, Range rows, float *out, Error *error);
 
-// Every `step`th row of an Fp8Matrix that is being filled.
+// Every `step`th row of a WeightRows that is being filled.
 typedef struct {
-    Fp8 *values;
-    float *scales;
-    int span;
+    uint8_t *codes;
+    float *scales;  // NULL without groups: the row's scale then has all
+    uint8_t *zeros; // NULL unless the format has any
+    float *row_scales;
+    Range columns;  // of the tensor, that a row holds
+    int group_size; // as in Encoding. No group crosses the edge of one of the tensor's
     size_t step;
-} Fp8Rows;
+} CodedRows;
 
-// As tensor_read, for an FP8 tensor, whose bits are kept. No span of `out` may cross the edge of a block.
-bool tensor_read_fp8(const Tensor *tensor, Range rows, Range columns, const Fp8Rows *out, Error *error);
+static inline size_t coded_groups(const CodedRows *rows) {
+    return rows->group_size ? CEIL_DIV(rows->columns.count, rows->group_size) : 1;
+}
+
+// As tensor_read, for a quantised matrix, whose codes are kept. `columns` are some whole groups of `out`'s.
+// It refuses scales and group indices that the format cannot have.
+bool tensor_read_coded(const Tensor *tensor, Range rows, Range columns, const CodedRows *out, Error *error);

@@ -113,7 +113,7 @@ static void count_up(Tokens *ids, int count) {
 
 static bool use_local_tokenizer(Prompts *prompts, const char *name, int vocabulary, Error *error) {
     Arena arena = {0};
-    const char *folder = hub_resolve(&arena, name, NULL, HUB_TOKENIZER, NULL, error);
+    const char *folder = hub_resolve(&arena, name, NULL, HUB_TOKENIZER, NULL, NULL, error);
     prompts->tokenizer = folder ? tokenizer_load(folder, error) : NULL;
     arena_free(&arena);
     if (!prompts->tokenizer) return error_prefix(error, "--tokenizer");

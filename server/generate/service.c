@@ -7,6 +7,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "models/hub/hub.h"
+#include "models/model.h"
 #include "server/generate/fields.h"
 
 // The tokenizer and the template load on a thread of their own, while the worker loads the weights.
@@ -48,13 +49,13 @@ static bool find_folders(Service *service, const char **model_folder, const char
     bool text_elsewhere = options->tokenizer_revision || strcmp(tokenizer, options->model) != 0;
     if (text_elsewhere && !options->skip_tokenizer) {
         *text_folder = hub_resolve(arena, tokenizer, options->tokenizer_revision, HUB_TOKENIZER,
-                                   options->chat_template, error);
+                                   options->chat_template, NULL, error);
         if (!*text_folder) return error_prefix(error, "--tokenizer");
     }
     bool own_text = !text_elsewhere && !options->skip_tokenizer, dummy = options->engine.dummy_weights;
     unsigned files = HUB_CONFIG | (own_text ? HUB_TOKENIZER : 0) | (dummy ? 0 : HUB_WEIGHTS);
-    *model_folder =
-        hub_resolve(arena, options->model, options->revision, files, options->chat_template, error);
+    *model_folder = hub_resolve(arena, options->model, options->revision, files, options->chat_template,
+                                &(HubCheck){model_check_config, options->engine.hf_overrides}, error);
     if (!*model_folder) return false;
     if (own_text && (!dummy || folder_has(arena, *model_folder, "tokenizer.json")))
         *text_folder = *model_folder;

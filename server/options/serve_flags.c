@@ -83,9 +83,13 @@ static const Flag flags[] = {
      .remedy = "leave it out, and float32 weights are converted to bfloat16 as they load",
      .help = "The model always runs in bfloat16; float16 and half get a warning that says so."},
     {"--quantization -q", FLAG_CHOICE, FIELD(quantization), .preset = "none",
-     .choices = "fp8 compressed-tensors none None",
+     .choices = "fp8 compressed-tensors modelopt modelopt_fp4 modelopt_mixed awq awq_marlin gptq gptq_marlin "
+                "moe_wna16 mxfp4 none None",
      .help = "fp8 rounds a wider checkpoint's projections to 8 bits as they load. The "
              "others leave the weights as they are stored."},
+    {"--pack-bf16", FLAG_CHOICE, FIELD(engine.pack_bf16), .preset = "auto", .choices = "auto on off",
+     .help = "Hold bf16 matrices in 12 bits a weight, which moves none by more than 2^-22 of its row's "
+             "largest. auto does so on Hopper, and on other GPUs if the model would not fit otherwise."},
     {"--kv-cache-dtype", FLAG_CHOICE, FIELD(cache_dtype), .preset = "auto",
      .choices = "fp8 fp8_e4m3 auto bfloat16 bf16",
      .help = "fp8 and fp8_e4m3 keep the KV cache in 8 bits. The others mean bfloat16."},

@@ -156,12 +156,10 @@ static void settle(Arena *arena, ServeOptions *options, Complaints *complaints) 
 static bool check_model(Arena *arena, const ServeOptions *options, Error *error) {
     if (!options->model || !*options->model) return true; // a wrong flag may have taken it as its value
     EngineOptions engine = options->engine;
-    engine.model_folder = hub_resolve(arena, options->model, options->revision, HUB_CONFIG, NULL, error);
-    if (!engine.model_folder || !serve_options_choose_runner(options, &engine, &(Pooling){0}, error))
-        return false;
-    Model *model = model_open(engine.model_folder, engine.hf_overrides, WHOLE_MODEL, error);
-    model_close(model);
-    return model;
+    engine.model_folder =
+        hub_resolve(arena, options->model, options->revision, HUB_CONFIG, NULL, NULL, error);
+    return engine.model_folder && serve_options_choose_runner(options, &engine, &(Pooling){0}, error) &&
+           model_check_config(engine.model_folder, engine.hf_overrides, error);
 }
 
 // The model comes first, because if it cannot be served, mending the flags is wasted work.

@@ -9,7 +9,8 @@ int main(int count, char **arguments) {
     Arena arena = {0};
     Error error;
     unsigned files = (unsigned)strtoul(arguments[2], NULL, 10);
-    const char *folder = hub_resolve(&arena, arguments[1], arguments[3], files, getenv("TEMPLATE"), &error);
+    const char *folder =
+        hub_resolve(&arena, arguments[1], arguments[3], files, getenv("TEMPLATE"), NULL, &error);
     if (folder) {
         puts(folder);
     } else {

@@ -5,6 +5,7 @@
 #include "kernels/cpu/cpu.h"
 #include "kernels/device.h"
 #include "models/model.h"
+#include "models/weights/loader.h"
 
 enum { TOKENS = 128 };
 
@@ -35,6 +36,7 @@ int main(int count, char **arguments) {
 
     Error error;
     Model *model = model_open(arguments[1], NULL, WHOLE_MODEL, &error);
+    if (model) weights_choose_formats(&model->weights, false);
     if (!model || !weights_place(&model->weights, device, &error) ||
         !weights_randomize(&model->weights, device, 0, &error))
         die("%s", error.message);

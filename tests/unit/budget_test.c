@@ -51,8 +51,6 @@ static void new_workers_keep_the_limits_or_fail(void) {
         CHECK(memcmp(&limits, &again.promised, sizeof limits) == 0);
     }
     refused(budget_on(true, 19, 80), again, "as before, but the device now has 19.00 GiB free");
-    again.promised.vocabulary--;
-    refused(budget_on(true, 20, 80), again, "the model's files have changed");
 }
 
 static void recurrent_state_takes_up_to_half(void) {
@@ -66,6 +64,20 @@ static void recurrent_state_takes_up_to_half(void) {
     refused(budget, (EngineOptions){.promised = limits}, "as before");
     budget.available = (size_t)(16.1 * GIB);
     refused(budget, (EngineOptions){0}, "does not fit");
+}
+
+static void packing_follows_the_flag_the_gpu_and_the_promise(void) {
+    Budget other = budget_on(true, 79, 80), hopper = other, cpu = budget_on(false, 60, 64);
+    hopper.is_hopper = true;
+    const EngineOptions usual = {0}, on = {.pack_bf16 = PACK_ON}, off = {.pack_bf16 = PACK_OFF};
+    CHECK(budget_packs(&hopper, &usual) && !budget_packs(&hopper, &off) && budget_packs(&cpu, &on));
+    CHECK(!budget_packs(&other, &usual) && budget_packs_to_fit(&other, &usual));
+    CHECK(!budget_packs(&cpu, &usual) && !budget_packs_to_fit(&cpu, &usual) &&
+          !budget_packs_to_fit(&other, &off));
+    EngineOptions again = {.promised = {.block_count = 1}};
+    CHECK(!budget_packs(&hopper, &again) && !budget_packs_to_fit(&other, &again));
+    again.promised.packs_bf16 = 1;
+    CHECK(budget_packs(&other, &again));
 }
 
 int main(void) {
@@ -108,5 +120,6 @@ int main(void) {
             "at most 8192");
     new_workers_keep_the_limits_or_fail();
     recurrent_state_takes_up_to_half();
+    packing_follows_the_flag_the_gpu_and_the_promise();
     return 0;
 }

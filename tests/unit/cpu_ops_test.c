@@ -32,8 +32,8 @@ static void test_gemm(Device *device, int rows, int outputs, int inputs) {
     for (int row = 0; row < rows; row++) {
         device->ops->gemm(device, alone, in + row * inputs, 1, &linear);
         for (int i = 0; i < outputs; i++) {
-            double exact =
-                dot(in + row * inputs, linear.weight + i * inputs, inputs) + bf16_to_float(linear.bias[i]);
+            double exact = dot(in + row * inputs, (const Bf16 *)linear.values + i * inputs, inputs) +
+                           bf16_to_float(linear.bias[i]);
             CHECK(rounds_to(exact, alone[i]) && out[row * outputs + i] == alone[i], "%d x %d x %d at %d, %d",
                   rows, outputs, inputs, row, i);
         }

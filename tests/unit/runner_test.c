@@ -209,6 +209,52 @@ static void check_equal(const Reply *got, const Reply *wanted, int id) {
     }
 }
 
+static size_t free_bytes;
+
+static void report_memory(Device *device, size_t *available, size_t *total) {
+    (void)device;
+    *available = *total = free_bytes;
+}
+
+// The weights take 12 MiB, or 9 when packed, and a GPU keeps a margin of 512. Returns whether they fit.
+static bool start_with(const char *folder, size_t mib, bool is_hopper, int pack_bf16, EngineLimits *limits) {
+    Device *device = cpu_device_open();
+    Ops ops = *device->ops;
+    ops.memory = report_memory;
+    device->ops = &ops;
+    device->is_gpu = true;
+    device->is_hopper = is_hopper;
+    free_bytes = (512 + mib) << 20;
+    EngineOptions options = {
+        .model_folder = folder,
+        .hf_overrides = "{\"hidden_size\": 64, \"intermediate_size\": 16384}",
+        .dummy_weights = true,
+        .pack_bf16 = pack_bf16,
+        .layout = {1, 1, 1},
+        .num_gpu_blocks_override = 1,
+        .max_num_seqs = 1,
+        .max_num_batched_tokens = 1,
+        .promised = *limits,
+    };
+    Peers alone = {.group.rank_count = 1, .ranks_on_device = 1, .all_ranks_on_device = 1};
+    Runner *runner = runner_open(device, &alone, &options, limits, &(Error){0});
+    if (!runner) return false;
+    CHECK((runner->model->layers->down.format == FORMAT_BF12) == limits->packs_bf16);
+    runner_close(runner);
+    return true;
+}
+
+static void other_gpus_than_hopper_pack_only_to_fit(const char *folder) {
+    EngineLimits roomy = {0}, hopper = {0}, tight = {0};
+    CHECK(start_with(folder, 14, false, PACK_AUTO, &roomy) && !roomy.packs_bf16);
+    CHECK(start_with(folder, 14, true, PACK_AUTO, &hopper) && hopper.packs_bf16);
+    CHECK(start_with(folder, 11, false, PACK_AUTO, &tight) && tight.packs_bf16);
+    CHECK(start_with(folder, 14, false, PACK_AUTO, &tight) && tight.packs_bf16,
+          "new workers keep the choice");
+    CHECK(!start_with(folder, 11, false, PACK_OFF, &(EngineLimits){0}));
+    CHECK(!start_with(folder, 8, false, PACK_AUTO, &(EngineLimits){0}));
+}
+
 int main(void) {
     char folder[] = "/tmp/lockstep-test-XXXXXX", path[64];
     CHECK(mkdtemp(folder));
@@ -219,6 +265,7 @@ int main(void) {
           " \"num_hidden_layers\": 2, \"num_attention_heads\": 2, \"max_position_embeddings\": 16}",
           config);
     fclose(config);
+    other_gpus_than_hopper_pack_only_to_fit(folder);
 
     Runner *runner = open_runner(folder, true);
     Reply *alone = generate(runner, 1, 0);

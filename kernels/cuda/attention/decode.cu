@@ -10,6 +10,7 @@
 #include "kernels/cuda/attention/kv_tile.cuh"
 #include "kernels/cuda/attention/merge.cuh"
 #include "kernels/cuda/polling.cuh"
+#include "kernels/cuda/slots.cuh"
 
 constexpr int WARPS = 4, THREADS = WARPS * WARP;
 constexpr int ITEM_ROWS = 16; // a larger group of queries is several items
@@ -32,7 +33,7 @@ struct DecodeBlock {
     static constexpr int MERGED_ROWS = 8; // at a time
     // On one of Hopper's multiprocessors. FP8 has twice the arithmetic for each byte, which takes more warps.
     static constexpr int MOST_BLOCKS = IS_FP8 && D <= 128 ? 3 : 2;
-    static_assert(MOST_BLOCKS * sizeof(PartialResult<D>) <= MAIL_BYTES, "the scratch has room for them");
+    static_assert(MOST_BLOCKS * sizeof(PartialResult<D>) <= MESSAGE_BYTES, "the scratch has room for them");
     using Tile = std::conditional_t<IS_FP8, Fp8Tile<D, WARP_KEYS>, Bf16Tile<D, WARP_KEYS>>;
     union alignas(128) {
         Tile tile;
@@ -347,16 +348,11 @@ static __global__ __launch_bounds__(THREADS, Block::D == 64 ? 4 : Block::MOST_BL
             __syncthreads();
             publish_warp<1>(block, stage, softmax);
         }
-        if (segments.unit == segments.end_unit) break;
+        if (segments.unit == segments.end_unit) return;
         __syncthreads();
         refill();
     }
-    pdl_wait(); // a block with no work holds its place, as those of the GEMMs do
-}
-
-void empty_mail(CudaDevice *device) {
-    const size_t bytes = device->multiprocessors * MAIL_BYTES;
-    CUDA_CHECK(cudaMemsetAsync(device->scratch.mail, EMPTY_BYTE, bytes, device->stream));
+    hold_slot();
 }
 
 template <int D, bool IS_FP8>
@@ -366,7 +362,7 @@ static void launch_decode(CudaDevice *device, const DecodeJob &job) {
     constexpr size_t HOPPER_BYTES = 228 << 10, RESERVED = 1 << 10; // of a multiprocessor; for each block
     static_assert(sizeof(Shallow) <= 99 << 10 && 2 * (sizeof(Deep) + RESERVED) <= HOPPER_BYTES &&
                       Deep::MOST_BLOCKS * (sizeof(Shallow) + RESERVED) <= HOPPER_BYTES,
-                  "see CudaDevice.is_hopper");
+                  "see GpuTraits");
     // With many items, more blocks hide the pauses between them, though a third cuts more items in two. With
     // few, that room is better spent on the next kernel's weights.
     const int items = job.batch.decode_count * job.attention.kv_heads * CEIL_DIV(job.group, ITEM_ROWS),
@@ -374,6 +370,8 @@ static void launch_decode(CudaDevice *device, const DecodeJob &job) {
     int sharing = 1; // blocks on a multiprocessor
     if (load >= 1) sharing = load < 9 ? 2 : Deep::MOST_BLOCKS;
     const int blocks = sharing * device->multiprocessors;
+    if (device->is_hopper && sharing == 1)
+        return launch<split_kv_decode<Deep>>(device, in_slots(device, {blocks, THREADS, sizeof(Deep)}), job);
     if (device->is_hopper && sharing * (sizeof(Deep) + RESERVED) <= HOPPER_BYTES)
         return launch<split_kv_decode<Deep>>(device, {blocks, THREADS, sizeof(Deep)}, job);
     launch<split_kv_decode<Shallow>>(device, {blocks, THREADS, sizeof(Shallow)}, job);
@@ -382,7 +380,7 @@ static void launch_decode(CudaDevice *device, const DecodeJob &job) {
 void attend_decode(CudaDevice *device, Bf16 *out, const Bf16 *qkv, const Attention *attention,
                    const Batch *batch) {
     const DecodeJob job = {
-        out, qkv, *attention, *batch, attention->heads / attention->kv_heads, device->scratch.mail};
+        out, qkv, *attention, *batch, attention->heads / attention->kv_heads, device->scratch.messages};
     with_padded_head(attention->head_size, [&](auto d) {
         attention->fp8_cache ? launch_decode<d(), true>(device, job) : launch_decode<d(), false>(device, job);
     });

@@ -2,7 +2,6 @@
 // would lie in a cache of bf16. Scales are powers of two, so dequantizing is exact.
 #pragma once
 
-#include "kernels/cuda/fp8.cuh"
 #include "kernels/cuda/norm.cuh"
 #include "kernels/cuda/shared_rows.cuh"
 
@@ -31,15 +30,12 @@ struct Fp8Eight {
 
     __device__ uint4 dequantized() const {
         const uint32_t growth = pack(FP8_SHRINK, FP8_SHRINK), scales = pack(scale, scale);
-        return widen_fp8(values, [&](uint32_t pair) { return mul_bf16x2(mul_bf16x2(pair, growth), scales); });
+        auto pair = [&](uint32_t four, int first) {
+            return mul_bf16x2(mul_bf16x2(fp8_shrunk_pair(four, first, first + 1), growth), scales);
+        };
+        return {pair(values.x, 0), pair(values.x, 2), pair(values.y, 0), pair(values.y, 2)};
     }
 };
-
-// Two of four FP8 values as a pair of bf16, FP8_SHRINK times too small.
-template <int FIRST, int SECOND>
-__device__ uint32_t shrunk_pair(uint32_t four) {
-    return extend_bytes<FIRST, SECOND>(four) << 4 & 0x87f087f0;
-}
 
 struct Fp8Cache {
     Bf16 *memory;

@@ -101,7 +101,7 @@ struct Fp8Tile : Fp8Positions<D, KEYS> {
             for (int n = 0; n < KEYS / 8; n += 2) {
                 const uint4 k = ldmatrix(this->keys.b_fragment_address(n, chunk));
                 auto add = [](float(&accumulator)[4], uint4 q, uint32_t four) {
-                    mma(accumulator, q, shrunk_pair<0, 1>(four), shrunk_pair<2, 3>(four));
+                    mma(accumulator, q, fp8_shrunk_pair(four, 0, 1), fp8_shrunk_pair(four, 2, 3));
                 };
                 add(scores[n], first, k.x), add(scores[n + 1], first, k.z);
                 add(scores[n], second, k.y), add(scores[n + 1], second, k.w);
@@ -116,8 +116,10 @@ struct Fp8Tile : Fp8Positions<D, KEYS> {
         for (int n = 0; n < KEYS / 8; n += 2) {
             const uint4 a_fragment = as_a_fragment(probabilities[n], probabilities[n + 1]);
             auto add = [&](int chunk, uint32_t early, uint32_t late) {
-                mma(outputs[2 * chunk], a_fragment, shrunk_pair<0, 2>(early), shrunk_pair<0, 2>(late));
-                mma(outputs[2 * chunk + 1], a_fragment, shrunk_pair<1, 3>(early), shrunk_pair<1, 3>(late));
+                mma(outputs[2 * chunk], a_fragment, fp8_shrunk_pair(early, 0, 2),
+                    fp8_shrunk_pair(late, 0, 2));
+                mma(outputs[2 * chunk + 1], a_fragment, fp8_shrunk_pair(early, 1, 3),
+                    fp8_shrunk_pair(late, 1, 3));
             };
 #pragma unroll
             for (int chunk = 0; chunk < D / FP8_CHUNK; chunk += 2) {

@@ -172,7 +172,8 @@ struct Consumer {
         wgmma_fence();
 #pragma unroll
         for (int k = 0; k < KEYS; k += 16)
-            wgmma<D>(softmax.outputs[0], probabilities[k / 16], values.after(k * BOX_WIDTH));
+            wgmma_from_registers<D, true>(softmax.outputs[0], probabilities[k / 16],
+                                          values.after(k * BOX_WIDTH));
         wgmma_commit();
     }
 

@@ -4,6 +4,7 @@
 // A block takes one value head of one span. A warp holds some rows of its state in registers, and a lane four
 // columns of them. Their loads start before the PDL wait.
 #include "kernels/cuda/delta_net/delta_net.cuh"
+#include "kernels/cuda/slots.cuh"
 
 constexpr int WARP_ROWS = 16, WARPS = DELTA_SIZE / WARP_ROWS, THREADS = WARPS * WARP;
 // The first warps convolve a part each.
@@ -79,7 +80,7 @@ static __global__ __launch_bounds__(THREADS, 2) void recurrent_step(const __grid
     const ValueHead head = job.head(blockIdx.x % job.heads());
     const bool is_output_warp = warp_id() == OUTPUT_WARP;
     pdl_launch_dependents();
-    if (token >= job.batch.decode_count) return pdl_wait();
+    if (token >= job.batch.decode_count) return hold_slot();
     const StateSlots slots = job.batch.states[token];
     if (!slots.to) {
         pdl_wait();
@@ -114,12 +115,12 @@ static __global__ __launch_bounds__(THREADS, 2) void recurrent_step(const __grid
     if (job.has_values()) job.result(token, head) = result;
 }
 
-// Hopper's GEMMs each take one of two places on every multiprocessor. If this kernel took places on only
-// some, the blocks of the next ones would pair up on the others. So its spare blocks hold those.
-static Grid grid_for(const CudaDevice *device, int blocks) {
-    if (!device->is_hopper || device->shared_percent != ALL_SHARED || blocks > device->multiprocessors)
-        return {blocks, THREADS};
-    return {device->multiprocessors, THREADS, PLACE_BYTES - sizeof(TokenBlock)};
+static Grid grid_for(const CudaDevice *device, int spans, int heads) {
+    const int blocks = spans * heads;
+    // Beside few spans, overlapping the GEMMs gains more than L1 does.
+    if (!device->is_hopper || blocks > device->multiprocessors)
+        return {.blocks = blocks, .threads = THREADS, .needs_l1 = spans > 32};
+    return in_slots(device, {blocks, THREADS}, sizeof(TokenBlock));
 }
 
 void cuda_delta_net(Device *base, Bf16 *out, const Bf16 *qkvz, const Bf16 *ba, void *states,
@@ -128,8 +129,7 @@ void cuda_delta_net(Device *base, Bf16 *out, const Bf16 *qkvz, const Bf16 *ba, v
     INVARIANT(gpu_supports_delta_net(net));
     const DeltaJob job = {
         out, qkvz, ba, (char *)states, *net, *batch, delta_widths(net), delta_head_bytes(net)};
-    if (batch->decode_count > FEW_ROWS) device->shared_percent = SOME_L1; // its loads wait there
     if (batch->decode_count > 0)
-        launch<recurrent_step>(device, grid_for(device, batch->decode_count * job.heads()), job);
+        launch<recurrent_step>(device, grid_for(device, batch->decode_count, job.heads()), job);
     if (batch->span_count > batch->decode_count) delta_net_prefill(device, job);
 }

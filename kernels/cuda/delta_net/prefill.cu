@@ -262,7 +262,7 @@ struct StateColumns {
 #pragma unroll
                 for (int element = 0; element < 4; element++) {
                     const uint32_t pair = value_pairs[j][element / 2];
-                    const float value = widen_fp16(element % 2 ? pair >> 16 : pair);
+                    const float value = fp16_to_float(element % 2 ? pair >> 16 : pair);
                     float &error = errors[n + j][element];
                     error = value - stage.decays[8 * (n + j) + fragment_column(element)].x * error;
                     outputs[n + j][element] *= stage.decays[8 * n + fragment_row(element)].x;
@@ -409,8 +409,8 @@ static __global__ __launch_bounds__(GATING_THREADS) void gated_rmsnorm(const __g
     }
 #pragma unroll
     for (int i = 0; i < GATED_TOKENS; i++) {
-        const Four output = {widen_fp16(outputs[i].x), widen_fp16(outputs[i].x >> 16),
-                             widen_fp16(outputs[i].y), widen_fp16(outputs[i].y >> 16)};
+        const Four output = {fp16_to_float(outputs[i].x), fp16_to_float(outputs[i].x >> 16),
+                             fp16_to_float(outputs[i].y), fp16_to_float(outputs[i].y >> 16)};
         const uint2 result = job.gated_norm(output, gain, z[i]);
         if (first + i < end && job.has_values())
             job.result(first + i, head) = slots[i] < 0 ? uint2{} : result;
@@ -424,7 +424,6 @@ void delta_net_prefill(CudaDevice *device, const DeltaJob &job) {
     const int spans = batch.span_count - batch.decode_count, tokens = batch.token_count - batch.decode_count;
     const int token_chunks = tokens / TOKENS + 2 * spans, shares = CEIL_DIV(job.net.value_size, COLUMNS),
               gating_warps = CEIL_DIV(tokens, GATED_TOKENS) * job.heads();
-    device->shared_percent = ALL_SHARED;
     launch<prepare_chunks>(device, {token_chunks * job.net.key_heads, PREPARING_THREADS}, job, work);
     launch<scan_chunks>(device, {spans * job.heads() * shares, SCANNING_THREADS, sizeof(ChunkStage[STAGES])},
                         job, work);

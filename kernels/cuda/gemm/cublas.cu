@@ -1,4 +1,4 @@
-// Products of many rows, through cuBLASLt. It is opened at run time, so that its absence gets a message.
+// bf16 GEMMs of many tokens, through cuBLASLt. It is opened at run time, so that its absence gets a message.
 #include "kernels/cuda/device.cuh"
 
 #include <cublasLt.h>
@@ -50,13 +50,13 @@ bool cublas_open(CudaDevice *device, Error *error) {
     if (!cublas->name) die("cuBLAS is broken: %s", dlerror());
     CUBLAS_FUNCTIONS(LOAD)
 
-    const uint32_t sums_in_fp32 = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE; // when it splits the inputs
+    const uint32_t reduces_in_fp32 = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE; // in split-K
     CUBLAS_CHECK(Create(&cublas->handle));
     CUBLAS_CHECK(MatmulPreferenceCreate(&cublas->preference));
     CUBLAS_CHECK(MatmulPreferenceSetAttribute(cublas->preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
                                               &WORKSPACE_BYTES, sizeof WORKSPACE_BYTES));
     CUBLAS_CHECK(MatmulPreferenceSetAttribute(cublas->preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-                                              &sums_in_fp32, sizeof sums_in_fp32));
+                                              &reduces_in_fp32, sizeof reduces_in_fp32));
     const uint32_t alignment = 16;
     for (auto operand :
          {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
@@ -87,15 +87,14 @@ static bool has_tall_tiles(const Cublas *cublas, const cublasLtMatmulAlgo_t &alg
 void cublas_gemm(CudaDevice *device, void *out, bool out_is_fp32, const Bf16 *in, int rows,
                  const Linear *linear) {
     Cublas *cublas = device->cublas;
-    cublasLtMatmulDesc_t product;
+    cublasLtMatmulDesc_t gemm;
     const cublasOperation_t transpose = CUBLAS_OP_T;
-    CUBLAS_CHECK(MatmulDescCreate(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F));
-    CUBLAS_CHECK(MatmulDescSetAttribute(product, CUBLASLT_MATMUL_DESC_TRANSA, &transpose, sizeof transpose));
+    CUBLAS_CHECK(MatmulDescCreate(&gemm, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+    CUBLAS_CHECK(MatmulDescSetAttribute(gemm, CUBLASLT_MATMUL_DESC_TRANSA, &transpose, sizeof transpose));
     if (linear->bias) {
         const cublasLtEpilogue_t add_bias = CUBLASLT_EPILOGUE_BIAS;
-        CUBLAS_CHECK(
-            MatmulDescSetAttribute(product, CUBLASLT_MATMUL_DESC_EPILOGUE, &add_bias, sizeof add_bias));
-        CUBLAS_CHECK(MatmulDescSetAttribute(product, CUBLASLT_MATMUL_DESC_BIAS_POINTER, &linear->bias,
+        CUBLAS_CHECK(MatmulDescSetAttribute(gemm, CUBLASLT_MATMUL_DESC_EPILOGUE, &add_bias, sizeof add_bias));
+        CUBLAS_CHECK(MatmulDescSetAttribute(gemm, CUBLASLT_MATMUL_DESC_BIAS_POINTER, &linear->bias,
                                             sizeof linear->bias));
     }
     cublasLtMatrixLayout_t weight_shape, in_shape, out_shape;
@@ -106,28 +105,28 @@ void cublas_gemm(CudaDevice *device, void *out, bool out_is_fp32, const Bf16 *in
                                     linear->outputs));
 
     constexpr int CANDIDATES = 4;
-    cublasLtMatmulHeuristicResult_t ranked[CANDIDATES];
+    cublasLtMatmulHeuristicResult_t choices[CANDIDATES];
     int found, best = 0;
-    auto rank = [&](int wanted) {
-        CUBLAS_CHECK(MatmulAlgoGetHeuristic(cublas->handle, product, weight_shape, in_shape, out_shape,
-                                            out_shape, cublas->preference, wanted, ranked, &found));
+    auto ask_for = [&](int wanted) {
+        CUBLAS_CHECK(MatmulAlgoGetHeuristic(cublas->handle, gemm, weight_shape, in_shape, out_shape,
+                                            out_shape, cublas->preference, wanted, choices, &found));
         if (!found)
             die("cuBLASLt cannot multiply %d x %d by %d x %d", rows, linear->inputs, linear->inputs,
                 linear->outputs);
     };
-    rank(1);
+    ask_for(1);
     // On Hopper, tall tiles take up to twice as long as its next choice beyond 128 rows. Asking for several
-    // choices takes 130 us each time, which only a large product can hide.
+    // choices takes 130 us each time, which only a large GEMM can hide.
     const bool is_large = rows > 128 && (size_t)linear->outputs * linear->inputs >= 1 << 26;
-    if (device->is_hopper && is_large && has_tall_tiles(cublas, ranked[0].algo)) {
-        rank(CANDIDATES);
-        while (best + 1 < found && has_tall_tiles(cublas, ranked[best].algo)) best++;
+    if (device->is_hopper && is_large && has_tall_tiles(cublas, choices[0].algo)) {
+        ask_for(CANDIDATES);
+        while (best + 1 < found && has_tall_tiles(cublas, choices[best].algo)) best++;
     }
     const float one = 1, zero = 0;
-    CUBLAS_CHECK(Matmul(cublas->handle, product, &one, linear->weight, weight_shape, in, in_shape, &zero, out,
-                        out_shape, out, out_shape, &ranked[best].algo, device->scratch.cublas,
+    CUBLAS_CHECK(Matmul(cublas->handle, gemm, &one, linear->values, weight_shape, in, in_shape, &zero, out,
+                        out_shape, out, out_shape, &choices[best].algo, device->scratch.cublas,
                         WORKSPACE_BYTES, device->stream));
 
     for (auto shape : {weight_shape, in_shape, out_shape}) CUBLAS_CHECK(MatrixLayoutDestroy(shape));
-    CUBLAS_CHECK(MatmulDescDestroy(product));
+    CUBLAS_CHECK(MatmulDescDestroy(gemm));
 }

@@ -1,84 +1,78 @@
-// The matrix products: one fused kernel for few rows, and for many, cuBLASLt followed by a small kernel.
-#include "kernels/cuda/gemm/tile_tasks.cuh"
+// The GEMM ops: each asks the planner, and launches what it says.
+#include "kernels/cuda/gemm/gemm.cuh"
 
-// Beyond 16 rows, widening FP8 weights takes longer than reading them.
-static bool are_few(const CudaDevice *device, int rows, const Linear &linear) {
-    return rows <= (!linear.weight && hopper_takes_tiles(device, linear) ? 16 : device->fused_rows);
+static GemmShape shape_of(const CudaDevice *device, const Gemm &gemm) {
+    const Linear &linear = gemm.linear;
+    return {gemm.tokens,
+            linear.outputs,
+            linear.inputs,
+            linear.format,
+            gemm.epilogue,
+            linear_allows_w8a8(&linear),
+            gemm.residual.deferred.parts > 0,
+            (size_t)linear.outputs * linear.inputs * sizeof(Bf16) <= device->scratch.converted_bytes};
 }
 
-static int launch_few_rows(CudaDevice *device, FewRows job) {
-    // The portable form hands over to the next kernel sooner, and Hopper's streams faster.
-    const bool portable = !device->is_hopper || format_of(job.linear) == Format::RAGGED_FP8 ||
-                          (device->widest <= SMALL_MODEL && job.tokens <= 8);
-    device->shared_percent = portable ? SOME_L1 : ALL_SHARED; // its loads wait in L1
-    job.squares = device->scratch.squares;
-    return portable ? multiply_portably(device, job) : multiply_on_hopper(device, job);
+static GemmPlan plan_for(CudaDevice *device, const GemmShape &shape) {
+    return device->forced_plan ? *device->forced_plan
+                               : gemm_plan_cached(&device->plans, &shape, gpu_traits(device));
 }
 
-static void multiply(CudaDevice *device, FewRows job) {
-    if (job.square_parts || are_few(device, job.tokens, job.linear)) {
-        launch_few_rows(device, job);
-        return;
-    }
-    device->shared_percent = ALL_SHARED;
-    if (!job.linear.weight) {
-        if (multiply_fp8(device, job)) return;
-        job.linear = widened(device, job.linear);
-    }
-    if (job.epilogue == Epilogue::SWIGLU) {
-        if (swiglu_on_hopper(device, (Bf16 *)job.out, job.in, job.tokens, &job.linear)) return;
-        Bf16 *product = (Bf16 *)device->scratch.work;
-        cublas_gemm(device, product, false, job.in, job.tokens, &job.linear);
-        cuda_swiglu(device, (Bf16 *)job.out, product, (size_t)job.tokens * job.linear.outputs / 2);
-    } else {
-        cublas_gemm(device, job.out, job.epilogue == Epilogue::STORE_FP32, job.in, job.tokens, &job.linear);
-    }
+static void run_on_cublas(CudaDevice *device, const Gemm &gemm) {
+    const Linear linear = gemm.linear.format == FORMAT_BF16 ? gemm.linear : dequantized(device, gemm.linear);
+    if (gemm.epilogue != EPILOGUE_SWIGLU)
+        return cublas_gemm(device, gemm.out, gemm.epilogue == EPILOGUE_STORE_FP32, gemm.in, gemm.tokens,
+                           &linear);
+    Bf16 *gate_up = (Bf16 *)device->scratch.work;
+    cublas_gemm(device, gate_up, false, gemm.in, gemm.tokens, &linear);
+    cuda_swiglu(device, (Bf16 *)gemm.out, gate_up, (size_t)gemm.tokens * linear.outputs / 2);
 }
 
-static void gemm_normed(Device *device, Epilogue epilogue, void *out, const Residual *in,
-                        const Linear *linear) {
-    multiply(cuda_of(device), {.epilogue = epilogue,
-                               .out = out,
-                               .in = in->normed,
-                               .tokens = in->rows,
-                               .linear = *linear,
-                               .square_parts = in->deferred.parts,
-                               .epsilon = in->deferred.epsilon});
+static void run(CudaDevice *device, const Gemm &gemm, const GemmPlan &plan) {
+    if (plan.kernel == GEMM_CUBLAS) return run_on_cublas(device, gemm);
+    if (!is_skinny(plan.kernel)) return launch_tiled(device, gemm, plan);
+    const GemmShape shape = shape_of(device, gemm);
+    const SkinnyJob job = {gemm, plan, skinny_layout(&shape, &plan), (uint4 *)device->scratch.messages};
+    plan.kernel == GEMM_SKINNY_SM90 ? launch_skinny_sm90(device, job) : launch_skinny_sm80(device, job);
+}
+
+static void plan_and_run(Device *base, const Gemm &gemm) {
+    CudaDevice *device = cuda_of(base);
+    run(device, gemm, plan_for(device, shape_of(device, gemm)));
 }
 
 void cuda_gemm(Device *device, Bf16 *out, const Bf16 *in, int rows, const Linear *linear) {
-    multiply(cuda_of(device), {Epilogue::STORE, out, in, rows, *linear});
-}
-
-void cuda_gemm_add_rmsnorm(Device *base, Residual *residual, const Bf16 *in, const Linear *linear,
-                           const RmsNorm *norm) {
-    CudaDevice *device = cuda_of(base);
-    if (!are_few(device, residual->rows, *linear) ||
-        CEIL_DIV(linear->outputs, SMALLEST_TILE) > MAX_SQUARE_PARTS) {
-        Bf16 *product = (Bf16 *)device->scratch.work;
-        cuda_gemm(device, product, in, residual->rows, linear);
-        cuda_add_rmsnorm(device, residual, product, norm);
-        return;
-    }
-    FewRows job = {.epilogue = Epilogue::ADD_NORM,
-                   .out = residual->normed,
-                   .in = in,
-                   .tokens = residual->rows,
-                   .linear = *linear,
-                   .residual = residual->values,
-                   .gain = norm->gain,
-                   .zero_centred = norm->zero_centred};
-    residual->deferred = {launch_few_rows(device, job), norm->epsilon};
+    plan_and_run(device, {EPILOGUE_STORE, out, in, rows, *linear});
 }
 
 void cuda_gemm_normed(Device *device, Bf16 *out, const Residual *in, const Linear *linear) {
-    gemm_normed(device, Epilogue::STORE, out, in, linear);
+    plan_and_run(device, {EPILOGUE_STORE, out, in->normed, in->rows, *linear, *in});
 }
 
 void cuda_gemm_swiglu(Device *device, Bf16 *out, const Residual *in, const Linear *linear) {
-    gemm_normed(device, Epilogue::SWIGLU, out, in, linear);
+    plan_and_run(device, {EPILOGUE_SWIGLU, out, in->normed, in->rows, *linear, *in});
 }
 
 void cuda_gemm_logits(Device *device, float *out, const Residual *in, const Linear *linear) {
-    gemm_normed(device, Epilogue::STORE_FP32, out, in, linear);
+    plan_and_run(device, {EPILOGUE_STORE_FP32, out, in->normed, in->rows, *linear, *in});
+}
+
+// The skinny kernel defers the norm, and split-K's second kernel completes it. Otherwise it is a kernel of
+// its own.
+void cuda_gemm_add_rmsnorm(Device *base, Residual *residual, const Bf16 *in, const Linear *linear,
+                           const RmsNorm *norm) {
+    static_assert((int)MOST_SKINNY_TOKENS <= MOST_DEFERRED_ROWS, "each token has its squares");
+    CudaDevice *device = cuda_of(base);
+    residual->deferred = {};
+    const Gemm gemm = {EPILOGUE_ADD_RMSNORM, nullptr, in, residual->rows, *linear, *residual, *norm};
+    const GemmPlan plan = plan_for(device, shape_of(device, gemm));
+    const int square_parts = is_skinny(plan.kernel) ? CEIL_DIV(linear->outputs, plan.tile_outputs) : 0;
+    if (square_parts ? residual->squares && square_parts <= MAX_SQUARE_PARTS : plan.split_k > 1) {
+        run(device, gemm, plan);
+        residual->deferred = {square_parts, norm->epsilon};
+        return;
+    }
+    Bf16 *addend = (Bf16 *)device->scratch.work;
+    run(device, {EPILOGUE_STORE, addend, in, residual->rows, *linear}, plan);
+    cuda_add_rmsnorm(device, residual, addend, norm);
 }

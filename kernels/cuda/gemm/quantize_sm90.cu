@@ -1,24 +1,17 @@
-// Rounds inputs to FP8, for Hopper's products in that type. A block takes a run, and a thread 16 values at a
-// time, of which it keeps the first. Bound by memory.
+// Quantises inputs to FP8, for W8A8. A block takes a run, and a thread 16 values at a time, of which it keeps
+// the first. Bound by memory.
 #include "kernels/cuda/gemm/tile_tasks.cuh"
-#include "kernels/cuda/norm.cuh"
 
 constexpr int MOST_THREADS = 1024;
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-static __device__ uint2 rounded(uint4 chunk, float factor) {
-    const Eight x = Eight::of(chunk);
-    uint16_t pairs[CHUNK / 2];
-#pragma unroll
-    for (int i = 0; i < CHUNK / 2; i++)
-        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;"
-            : "=h"(pairs[i])
-            : "f"(x.values[2 * i] * factor), "f"(x.values[2 * i + 1] * factor));
-    return {pairs[0] | (uint32_t)pairs[1] << 16, pairs[2] | (uint32_t)pairs[3] << 16};
+// One step's inputs, in the order in which fp8_encode leaves its weights.
+inline __device__ uint4 quantized(uint4 low, uint4 high, float factor) {
+    auto two = [&](uint32_t pair) { return two_in_fp8(unpack(pair).x * factor, unpack(pair).y * factor); };
+    auto four = [&](uint32_t first, uint32_t second) { return two(first) | two(second) << 16; };
+    return {four(low.x, high.x), four(low.y, high.y), four(low.z, high.z), four(low.w, high.w)};
 }
-#endif
 
-static __global__ __launch_bounds__(MOST_THREADS) void round_runs(const Rounding job) {
+static __global__ __launch_bounds__(MOST_THREADS) void quantize_runs(const Quantization job) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     constexpr uint32_t EXPONENTS = 0x7f807f80;
     __shared__ uint32_t of_warps[WARP];
@@ -46,14 +39,14 @@ static __global__ __launch_bounds__(MOST_THREADS) void round_runs(const Rounding
         const int i = done + threadIdx.x;
         if (done > 0 && i < count) low = in[2 * i], high = in[2 * i + 1];
         if (done > 0) __syncthreads(); // in place, others' results land on these
-        const uint2 a = rounded(low, factor), b = rounded(high, factor);
-        if (i < count) out[i] = {a.x, a.y, b.x, b.y};
+        if (i < count) out[i] = quantized(low, high, factor);
     }
 #endif
 }
 
-void round_inputs(CudaDevice *device, const Rounding &rounding) {
-    const int chunks = (rounding.runs > 1 ? rounding.run : rounding.width) / FP8_CHUNK;
-    launch<round_runs>(device, {rounding.rows * rounding.runs, MIN(ROUND_UP(chunks, WARP), MOST_THREADS)},
-                       rounding);
+void quantize_inputs(CudaDevice *device, const Quantization &quantization) {
+    const int chunks = (quantization.runs > 1 ? quantization.run : quantization.width) / FP8_CHUNK;
+    launch<quantize_runs>(device,
+                          {quantization.rows * quantization.runs, MIN(ROUND_UP(chunks, WARP), MOST_THREADS)},
+                          quantization);
 }

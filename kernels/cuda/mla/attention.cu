@@ -163,7 +163,8 @@ static __global__ __launch_bounds__(Block::THREADS,
     pdl_launch_dependents();
     const TileScheduler scheduler = {job.attention, job.batch, Block::ROWS, StagedSpans({}, job.batch)};
     const QueryTile q_tile = find_split(job, Block::ROWS, split, blockIdx.x % groups * Block::ROWS);
-    if (q_tile.rows == 0) return pdl_wait();
+    // Idle blocks leave at once, so that the others can start before their inputs are there.
+    if (q_tile.rows == 0) return blockIdx.x == 0 ? pdl_wait() : void();
     const Softmax softmax =
         attend_q_tile(shared_as<Block>(), job, scheduler, q_tile, groups == 1 ? Reuse::NONE : Reuse::LIKELY);
     const size_t first_entry = (size_t)split * heads + q_tile.first_row;
@@ -198,7 +199,7 @@ static __global__ __launch_bounds__(Block::THREADS,
 // span's last on top of those wanted.
 void plan_splits(const CudaDevice *device, MlaJob *job) {
     const int spans = job->batch.decode_count, heads = job->attention.heads;
-    const bool fits_two = heads <= 16 && device->is_hopper && device->shared_percent == ALL_SHARED;
+    const bool fits_two = heads <= 16 && device->is_hopper;
     const int room = MAX((1 + fits_two) * device->multiprocessors / CEIL_DIV(heads, 32), 1);
     const int wanted = MAX(MIN(2 * spans <= room ? room : 2 * room, MLA_SPLIT_HEADS / heads), 1);
     job->wanted_splits = wanted;

@@ -4,12 +4,14 @@
 #include "kernels/cuda/mla/mla.cuh"
 
 constexpr int FEWEST_EXPANDED = 192; // tokens
-constexpr int BLOCK_OUTPUTS = 4 * TILE_OUTPUTS;
+constexpr int BLOCK_OUTPUTS = 4 * SM80_TILE_OUTPUTS;
 
 // A block takes WIDE_TILE positions at a time, straight from the cache, and some of the outputs. Bound by the
 // tensor cores.
-static __global__ __launch_bounds__(TILE_THREADS, 2) void expand_latents(const __grid_constant__ MlaJob job,
-                                                                         const Mla mla) {
+template <WeightFormat FORMAT>
+static __global__ __launch_bounds__(SM80_TILE_THREADS,
+                                    2) void expand_latents(const __grid_constant__ MlaJob job,
+                                                           const Mla mla) {
     constexpr int ROPE_CHUNKS = MLA_ROPE_SIZE / CHUNK;
     const Batch &batch = job.batch;
     const int outputs = mla.kv_up.outputs, blocks = CEIL_DIV(outputs, BLOCK_OUTPUTS);
@@ -19,22 +21,23 @@ static __global__ __launch_bounds__(TILE_THREADS, 2) void expand_latents(const _
         const StagedSpans::Run run = staged.find_run(batch, number / blocks, WIDE_TILE);
         if (run.rows == 0) return pdl_wait();
         const int first_output = number % blocks * BLOCK_OUTPUTS;
-        const TileTask task = {Epilogue::STORE,
+        const TileTask task = {EPILOGUE_STORE,
                                job.staging.rows,
+                               job.staging.width * bytes_an_output(EPILOGUE_STORE),
                                job.attention.cache,
                                run.rows,
                                mla.kv_up,
                                first_output,
                                min(first_output + BLOCK_OUTPUTS, outputs),
                                0,
-                               job.latent_size};
-        multiply_tiles<WIDE_TILE>(task, [&](int row) {
-            return TileRow{(size_t)(run.first_row + row) * job.staging.width,
-                           (uint32_t)slot_of(batch, run, row) * (job.attention.head_size / CHUNK), 1};
+                               linear_units(&mla.kv_up)};
+        multiply_tiles<FORMAT, WIDE_TILE, false>(task, [&](int row) {
+            return TileRow{(uint32_t)(run.first_row + row), 1,
+                           (uint32_t)slot_of(batch, run, row) * (job.attention.head_size / CHUNK)};
         });
         // The blocks of a run share the copying of its RoPE keys.
-        for (int i = number % blocks * TILE_THREADS + threadIdx.x; i < run.rows * ROPE_CHUNKS;
-             i += blocks * TILE_THREADS) {
+        for (int i = number % blocks * SM80_TILE_THREADS + threadIdx.x; i < run.rows * ROPE_CHUNKS;
+             i += blocks * SM80_TILE_THREADS) {
             const int row = i / ROPE_CHUNKS, chunk = i % ROPE_CHUNKS;
             ((uint4 *)(job.staging.row(run.first_row + row) + outputs))[chunk] = ((
                 const uint4 *)(cache_row(job.attention, slot_of(batch, run, row)) + job.latent_size))[chunk];
@@ -53,7 +56,11 @@ Staging expansion_for(const CudaDevice *device, const MlaJob &job, const Mla *ml
 
 void attend_to_expanded(CudaDevice *device, const MlaJob &job, const Mla *mla, HeadArray queries,
                         HeadArray out) {
-    launch<expand_latents>(device, tile_grid<WIDE_TILE>(2 * device->multiprocessors), job, *mla);
+    with_format(mla->kv_up.format, [&](auto format) {
+        constexpr WeightFormat FORMAT = decltype(format)::value;
+        launch<expand_latents<FORMAT>>(
+            device, Sm80TileBlock<FORMAT, WIDE_TILE>::grid(2 * device->multiprocessors), job, *mla);
+    });
     PrefillJob by_head = {job.attention, job.batch, queries, out, job.staging};
     by_head.attention.kv_heads = job.attention.heads;
     by_head.attention.head_size = EXPANDED_SIZE;

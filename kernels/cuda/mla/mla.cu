@@ -136,28 +136,33 @@ static __device__ void absorb_tokens(const MlaJob &job, WeightSlab *slabs, HeadA
 static __global__ __launch_bounds__(ABSORBING_THREADS) void absorb_queries(const __grid_constant__ MlaJob job,
                                                                            const Mla mla, HeadArray queries,
                                                                            int token_groups) {
-    constexpr int ROWS = ABSORBING_THREADS / WeightSlab::CHUNKS, AT_ONCE = SLAB_ROWS / ROWS;
     WeightSlab *own = &shared_as<WeightSlab>();
     const int slabs = CEIL_DIV(job.latent_size, SLAB), group_blocks = slabs * job.attention.heads,
               nope_size = mla.nope_size;
     pdl_launch_dependents();
     if (blockIdx.x >= token_groups * group_blocks)
         return rotate_queries(job, queries, nope_size, blockIdx.x - token_groups * group_blocks);
-    const int first_column = blockIdx.x % slabs * SLAB, head = blockIdx.x % group_blocks / slabs,
-              chunk = threadIdx.x % WeightSlab::CHUNKS;
-    const Linear keys = outputs_of(mla.kv_up, head * (nope_size + mla.value_size), nope_size);
-    // What lies past the edges is a copy of them, and meets zeros or is not stored.
+    const int first_column = blockIdx.x % slabs * SLAB, head = blockIdx.x % group_blocks / slabs;
+    // A warp takes one step of every strip. What lies past the edges is finite, and meets zeros or is not
+    // stored.
+    const int column = warp_id() * STEP_INPUTS;
 #pragma unroll 1
     for (int first = 0; first < nope_size; first += SLAB_ROWS) {
-        const int row = threadIdx.x / WeightSlab::CHUNKS;
-        uint4 chunks[AT_ONCE];
-        load_weights(keys, chunks, [&](int i) {
-            return int2{min(first + row + i * ROWS, nope_size - 1),
-                        min(first_column + chunk * CHUNK, job.latent_size - CHUNK)};
+        auto row_of = [&](int strip) { return strip * UNIT_OUTPUTS + 2 * fragment_row(0); };
+        uint4 fragments[SLAB_ROWS / UNIT_OUTPUTS];
+        load_fragments(fragments, mla.kv_up, [&](int strip) {
+            return int2{head * (nope_size + mla.value_size) + min(first + row_of(strip), nope_size - 2),
+                        min(first_column + column, last_step(mla.kv_up))};
         });
 #pragma unroll
-        for (int i = 0; i < AT_ONCE; i++)
-            *own[first / SLAB_ROWS].at(slab_row(row + i * ROWS), chunk) = chunks[i];
+        for (int strip = 0; strip < SLAB_ROWS / UNIT_OUTPUTS; strip++) {
+#pragma unroll
+            for (int pair = 0; pair < 4; pair++) {
+                own[first / SLAB_ROWS].pair(slab_row(row_of(strip) + pair % 2),
+                                            column + pair / 2 * 8 + fragment_column(0)) =
+                    word_of(fragments[strip], pair);
+            }
+        }
     }
     __syncthreads();
     const StagedSpans staged(job.staging, job.batch);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/attention/prefill.cuh"
-#include "kernels/cuda/gemm/formats.cuh"
+#include "kernels/cuda/gemm/units.cuh"
 
 constexpr int MLA_TILE_KEYS = 32; // that attention takes at a time
 
@@ -44,6 +44,11 @@ struct KvSplits {
     }
 };
 
+// Where the last step of its inputs starts.
+inline __device__ int last_step(const Linear &linear) {
+    return (linear.inputs - 1) / STEP_INPUTS * STEP_INPUTS;
+}
+
 struct TokenRun {
     int first, count; // 0 past the last run
 };
@@ -62,19 +67,6 @@ inline __device__ TokenRun find_absorbed(const Batch &batch, const StagedSpans &
     const Span span = batch.spans[found];
     const int first = (number - before) * size;
     return {span.first_token + first, min(span.token_count - first, size)};
-}
-
-// COUNT chunks of weights in bf16, all asked for before any is used. place(i) gives an output and an input.
-template <int COUNT, typename Place>
-__device__ void load_weights(const Linear &linear, uint4 (&chunks)[COUNT], Place place) {
-    if (linear.weight) {
-#pragma unroll
-        for (int i = 0; i < COUNT; i++)
-            chunks[i] = *(const uint4 *)(linear.weight + place(i).x * linear.inputs + place(i).y);
-    } else {
-#pragma unroll
-        for (int i = 0; i < COUNT; i++) chunks[i] = widened_chunk(linear, place(i).x, place(i).y);
-    }
 }
 
 // attention.cu. The first sets the job's numbers of splits.

@@ -75,19 +75,19 @@ static __global__ __launch_bounds__(THREADS, OUTPUTS <= 32 ? 2 : 1) void expand_
     constexpr int PARTS = THREADS / WARP / (OUTPUTS / 16); // warps that share an output's inputs
     constexpr int STEPS = CHUNKS / PARTS / 4;              // of four chunks, by each of them
     // Rows are padded, to spread them over the banks.
-    __shared__ uint4 partials[COLUMNS][CHUNKS + 4];
+    __shared__ uint4 partials[COLUMNS][CHUNKS + 1];
     __shared__ float2 sums[PARTS][COLUMNS][OUTPUTS / 2 + 2];
     const int size = mla.value_size, slabs = CEIL_DIV(size, OUTPUTS), kinds = slabs * job.attention.heads;
     const int head = blockIdx.x % kinds / slabs, first_output = blockIdx.x % slabs * OUTPUTS;
-    const int lane = lane_id(), part = warp_id() % PARTS, row = warp_id() / PARTS * 16 + lane / 4,
-              first_chunk = part * 4 * STEPS + lane % 4;
+    const int lane = lane_id(), part = warp_id() % PARTS, row = warp_id() / PARTS * 16 + 2 * fragment_row(0),
+              first_chunk = part * 4 * STEPS;
     pdl_launch_dependents();
-    const Linear values = outputs_of(mla.kv_up, head * (mla.nope_size + size) + mla.nope_size, size);
-    // What lies past the edges is a copy of them, and meets zeros or is not stored.
+    const int first_value = head * (mla.nope_size + size) + mla.nope_size;
+    // What lies past the edges is finite, and meets zeros or is not stored.
     uint4 weights[2 * STEPS];
-    load_weights(values, weights, [&](int i) {
-        return int2{min(first_output + row + i % 2 * 8, size - 1),
-                    min((first_chunk + i / 2 * 4) * CHUNK, job.latent_size - CHUNK)};
+    load_fragments(weights, mla.kv_up, [&](int step) {
+        return int2{first_value + min(first_output + row, size - 2),
+                    min(first_chunk * CHUNK + step * STEP_INPUTS, last_step(mla.kv_up))};
     });
     const KvSplits splits(job);
     const StagedSpans staged(job.staging, job.batch);
@@ -109,10 +109,9 @@ static __global__ __launch_bounds__(THREADS, OUTPUTS <= 32 ? 2 : 1) void expand_
         float own[2][4] = {};
 #pragma unroll
         for (int k = 0; k < STEPS; k++) {
-            const uint4 upper = weights[2 * k], lower = weights[2 * k + 1],
-                        x = partials[lane / 4][first_chunk + 4 * k];
-            mma(own[0], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
-            mma(own[1], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
+            const uint4 x = ldmatrix(&partials[lane % 8][first_chunk + 4 * k + lane / 8]);
+            mma(own[0], weights[2 * k], x.x, x.y);
+            mma(own[1], weights[2 * k + 1], x.z, x.w);
         }
         // A token's first column gets the sum of them all.
 #pragma unroll
@@ -121,8 +120,8 @@ static __global__ __launch_bounds__(THREADS, OUTPUTS <= 32 ? 2 : 1) void expand_
             float even = own[0][2 * half] + own[1][2 * half] + (token_columns > 1 ? odd : 0);
             if (token_columns > 2) even += __shfl_xor_sync(ALL_LANES, even, 1);
             if (token_columns > 4) even += __shfl_xor_sync(ALL_LANES, even, 2);
-            ((float *)sums[part][lane % 4 * 2])[row + 8 * half] = even;
-            ((float *)sums[part][lane % 4 * 2 + 1])[row + 8 * half] = odd;
+            ((float *)sums[part][lane % 4 * 2])[row + half] = even;
+            ((float *)sums[part][lane % 4 * 2 + 1])[row + half] = odd;
         }
         __syncthreads();
 

@@ -1,213 +1,229 @@
-// Experts for a few rows, which seldom share one: each row streams its own. Bound by reading the weights.
+// Fused MoE for a few tokens: the router's GEMV, top-k, both GEMVs of each chosen expert, the residual add
+// and RMSNorm in one kernel. So few tokens seldom share an expert, so each reads its own. Bound by those
+// reads.
 //
-// One kernel does it all, with a team of blocks for each row. They share out the router's logits, then tiles
-// of 16 outputs of gate and up, and then those of down. Each block routes the row for itself. Its tiles are
-// cut into runs of inputs, and in each round every warp multiplies one. Logits and gated values reach the
-// team as polled messages. Down takes the experts in the same order as gate and up, so it seldom waits for
-// them.
+// Each token has a team of blocks. They share out the router's logits, then the strips of gate and up, and
+// then those of down. Each block routes the token for itself. Its strips are cut into runs, and in each round
+// every warp multiplies one. Logits and gated values reach the team as polled messages. Down takes the
+// experts in the same order as gate and up, so it seldom waits for them.
+#include <initializer_list>
+
+#include "kernels/cuda/moe/routing.cuh"
 #include "kernels/cuda/moe/runs.cuh"
 #include "kernels/cuda/norm.cuh"
 #include "kernels/cuda/polling.cuh"
+#include "kernels/cuda/slots.cuh"
 
-constexpr int MOST_ROWS = 4;
 constexpr int WARPS = 16, THREADS = WARPS * WARP;
-constexpr int KEPT_RUNS = 352;  // whose sums a block has room for
+constexpr int KEPT_RUNS = 272;  // whose sums a block has room for
 constexpr int ROUTER_DEPTH = 4; // a lane's chunks in a run of the router
-static_assert(OUTPUTS == 2 * CHUNK, "a tile of gate and up gives one message");
+static_assert(UNIT_OUTPUTS == 2 * CHUNK, "a strip of gate and up gives one message");
 
-struct Cut {
-    int tiles, runs; // of a row; of a tile
-    int takers;      // among the team
-    int routed;      // a routed expert's tiles of gate and up, or its runs in a tile of down
+// How a token's gate and up, or its down, is shared out.
+struct Partition {
+    int strips, runs;               // of a token; of a strip
+    int blocks;                     // of the team that take part
+    int routed;                     // a routed expert's strips of gate and up, or its runs in a strip of down
+    int routed_units, shared_units; // in a run
 };
 
-struct Plan {
-    Cut up, down; // the whole team takes part in the first
+struct DecodeLayout {
+    Partition up, down; // the whole team takes part in the first
     Linear router;
     int router_runs; // of a logit
-    RmsNorm norm;    // with no gain, the sums go to `out`
-    float *squares;
-    // For each row: a count of the blocks that are done, a message for each logit, and the gated values.
-    uint4 *mail;
-    int mail_chunks;
+    // For each token: a count of the blocks that are done, a message for each logit, and the gated values.
+    uint4 *messages;
+    int token_messages;
 };
 
-struct Block {
+struct FusedBlock {
     Landing landings[WARPS];
     union {
         struct {
             Router router;
-            float bias[MAX_EXPERTS], router_sums[THREADS], scale;
+            float bias[MAX_EXPERTS], router_sums[THREADS], norm_scale;
         } routing;
-        float4 sums[KEPT_RUNS][OUTPUTS / 4]; // a ring
+        float4 sums[KEPT_RUNS][UNIT_OUTPUTS / 4]; // a ring
     };
-    Choice choices[MAX_CHOSEN_EXPERTS + 1];
-    float scale; // that finishes the norm of the row's inputs
-    uint2 gains[WARPS][OUTPUTS / 4];
+    ExpertChoice choices[MAX_CHOSEN_EXPERTS + 1];
+    float norm_scale; // that finishes the norm of the token's inputs
+    uint2 gains[WARPS][UNIT_OUTPUTS / 4];
     float squares[WARPS];
 };
-static_assert(sizeof(Block) <= 99 << 10, "the most that some GPUs give a block");
+static_assert(sizeof(FusedBlock) <= PORTABLE_SHARED_BYTES, "every GPU has room for it");
 
 // How many of `count` things that are dealt out go to one of the takers.
 static __host__ __device__ int dealt(int count, int taker, int takers) {
     return taker < takers ? (unsigned)(count - taker + takers - 1) / takers : 0;
 }
 
-// One block of a team. In the end a warp finishes each of its tiles of down, and a lane four outputs.
-struct Member {
-    const ExpertsJob &job;
-    const Plan &plan;
-    Block &block;
-    const int team = plan.up.takers, row = blockIdx.x / team, rank = blockIdx.x % team,
+// One block of a team. In the end a warp finishes each of its strips of down, and a lane four outputs.
+struct TeamMember {
+    const MoeJob &job;
+    const DecodeLayout &layout;
+    FusedBlock &block;
+    const int team = layout.up.blocks, row = blockIdx.x / team, member = blockIdx.x % team,
               warp = uniform(warp_id());
-    const int down_rank = team - 1 - rank; // from the other end, to even out what is left over
-    const int up_tiles = dealt(plan.up.tiles, rank, team),
-              down_tiles = dealt(plan.down.tiles, down_rank, plan.down.takers);
-    const int up_rounds = CEIL_DIV(up_tiles * plan.up.runs, WARPS);
+    const int down_member = team - 1 - member; // from the other end, to even out what is left over
+    const int up_strips = dealt(layout.up.strips, member, team),
+              down_strips = dealt(layout.down.strips, down_member, layout.down.blocks);
+    const int up_rounds = CEIL_DIV(up_strips * layout.up.runs, WARPS);
 
-    // It waits for the kernel's inputs on the way.
+    // It does the PDL wait on the way.
     __device__ void post_logits() const {
-        const int logits = dealt(job.logits_a_row, rank, team);
+        const int logits = dealt(job.logits_a_row, member, team);
         fetch_constants();
 #pragma unroll 1
-        for (int i = warp; i < logits * plan.router_runs; i += WARPS) multiply_router_run(i);
+        for (int i = warp; i < logits * layout.router_runs; i += WARPS) multiply_router_run(i);
         pdl_wait();
         if (warp == WARPS - 1 && logits) {
-            const float scale = job.scale_of_row(row);
-            if (lane_id() == 0) block.routing.scale = scale;
+            const float scale = deferred_scale<WARP>(job.in, row);
+            if (lane_id() == 0) block.routing.norm_scale = scale;
         }
         cp_async_wait<0>();
         __syncthreads();
         if (threadIdx.x >= logits) return;
         float logit = 0;
 #pragma unroll 1
-        for (int i = 0; i < plan.router_runs; i++)
-            logit += block.routing.router_sums[threadIdx.x * plan.router_runs + i];
+        for (int i = 0; i < layout.router_runs; i++)
+            logit += block.routing.router_sums[threadIdx.x * layout.router_runs + i];
         // The scale goes along: a block without logits could find the squares replaced by one that is done.
-        const float scale = block.routing.scale;
-        post(logit_mail() + rank + threadIdx.x * team,
-             sendable({__float_as_uint(logit * scale), __float_as_uint(scale), 0, 0}));
+        const float scale = block.routing.norm_scale;
+        post(logit_messages() + member + threadIdx.x * team, sendable(bits_of({logit * scale, scale, 0, 0})));
     }
 
     __device__ void route(bool is_padding) const {
         auto logit = [&](int i) {
-            const uint4 message = await(logit_mail() + i);
-            if (i == 0) block.scale = __uint_as_float(message.y);
-            return __uint_as_float(message.x);
+            const float4 message = floats_of(await(logit_messages() + i));
+            if (i == 0) block.norm_scale = message.y;
+            return message.x;
         };
-        auto take = [&](int place, Choice choice) { block.choices[place] = choice; };
+        auto take = [&](int place, ExpertChoice choice) { block.choices[place] = choice; };
         block.routing.router.decide<WARPS>(job, is_padding, job.bias ? block.routing.bias : nullptr, logit,
                                            take);
         __syncthreads();
     }
 
-    // This warp's run in that round. Gate and up go tile by tile, and down run by run through all its tiles.
-    __device__ Run describe(int round) const {
-        const bool is_down = round >= up_rounds;
-        const unsigned i = (round - is_down * up_rounds) * WARPS + warp,
-                       inner = is_down ? max(down_tiles, 1) : plan.up.runs;
-        const int number = is_down ? i % inner : i / inner;
-        if (number >= (is_down ? down_tiles : up_tiles)) return {};
-        int tile = is_down ? down_rank + number * plan.down.takers : rank + number * team,
-            run = is_down ? i / inner : i % inner;
-        const int each = is_down ? plan.down.routed : plan.up.routed,
-                  place = min((unsigned)(is_down ? run : tile) / each, job.routing.chosen);
-        is_down ? run -= place *each : tile -= place * each;
-        const Matrices &matrices = is_down ? job.down : job.gate_up;
-        return Run::of(place < job.routing.chosen ? matrices.first : matrices.shared, tile, run, place,
-                       is_down * place * job.down.first.inputs);
+    // This warp's run in that round.
+    __device__ Run run_of(int round) const {
+        return round < up_rounds ? up_run(round * WARPS + warp)
+                                 : down_run((round - up_rounds) * WARPS + warp);
     }
 
     // Each lane has the run of one of the `coming` rounds.
-    __device__ void residual(Run coming) const {
-        const int rounds = up_rounds + max(CEIL_DIV(down_tiles * plan.down.runs, WARPS), 1), lane = lane_id();
+    __device__ void multiply(Run coming) const {
+        const int rounds = up_rounds + max(CEIL_DIV(down_strips * layout.down.runs, WARPS), 1),
+                  lane = lane_id();
         Landing &landing = block.landings[warp];
         int posted = 0;
 #pragma unroll 1
         for (int round = 0; round < rounds; round++) {
-            if (round && round % WARP == 0) coming = describe(round + lane);
+            if (round && round % WARP == 0) coming = run_of(round + lane);
             Run run = coming.of_lane(round % WARP);
             const bool is_down = round >= up_rounds;
-            const uint4 *from = (is_down ? gated_mail() : normed()) + run.first_input + lane;
-            const uint4 input = lane < run.input_count ? peek(from) : uint4{};
-            const Choice choice = block.choices[run.place];
-            if (choice.expert < 0) run.weights = nullptr;
-            landing.start_copies(run, is_down ? job.down : job.gate_up, choice.expert);
+            const uint4 *from = (is_down ? gated_messages() : normed()) + run.first_chunk + lane;
+            const uint4 input = lane < run.chunks ? peek(from) : uint4{};
+            const ExpertChoice choice = block.choices[run.place];
+            if (choice.expert < 0) run.chunks = 0;
+            const Linear linear = (is_down ? job.down : job.gate_up).of(choice.expert);
+            const float2 row_scales = landing.start_copies(run, linear);
             if (round <= up_rounds) post_gated(round, posted);
-            // Even inputs that are not needed are awaited, so that none arrives after the mail is emptied.
-            const float2 sums = landing.multiply(run, is_down ? await(from, input) : input);
-            const float factor = !run.weights ? 0 : is_down ? choice.weight : block.scale;
-            float *kept = (float *)block.sums[(unsigned)(round * WARPS + warp) % KEPT_RUNS];
-            if (lane % 4 == 0) kept[lane / 4] = sums.x * factor, kept[lane / 4 + 8] = sums.y * factor;
+            // Even inputs that are not needed are awaited, so that none arrives after the messages are
+            // emptied.
+            const float2 sums = landing.multiply(run, linear.format, is_down ? await(from, input) : input);
+            const float factor = !run.chunks ? 0 : is_down ? choice.routing_weight : block.norm_scale;
+            float2 *kept = (float2 *)block.sums[(unsigned)(round * WARPS + warp) % KEPT_RUNS];
+            if (lane % 4 == 0)
+                kept[fragment_row(0)] = {sums.x * row_scales.x * factor, sums.y * row_scales.y * factor};
         }
     }
 
-    // As Epilogue::ADD_NORM does, if there is a norm. The last block to get here empties the team's mail.
+    // As EPILOGUE_ADD_RMSNORM does, if there is a norm. The last block to get here empties the team's
+    // messages.
     __device__ void finish() const {
         const int at = row * job.in.hidden_size + own_output();
-        const bool adds = plan.norm.gain && has_output();
-        float4 x = adds ? *(const float4 *)(job.in.values + at) : float4{};
+        const bool adds = job.norm.gain && has_output();
+        const float4 before = adds ? *(const float4 *)(job.in.values + at) : float4{};
         __syncthreads();
-        const bool is_last = threadIdx.x == THREADS - 1 && atomicAdd(&mail()->x, 1) == EMPTY + team - 1;
+        const bool is_last = threadIdx.x == THREADS - 1 && atomicAdd(&messages()->x, 1) == EMPTY + team - 1;
         const float4 sum =
-            add_runs(up_rounds * WARPS + warp, down_tiles, warp < down_tiles ? plan.down.runs : 0);
-        const uint2 term = {pack(sum.x, sum.y), pack(sum.z, sum.w)};
+            add_runs(up_rounds * WARPS + warp, down_strips, warp < down_strips ? layout.down.runs : 0);
+        float squares = 0;
         if (adds) {
-            const uint2 gain = block.gains[warp][lane_id()];
-            const float2 low = unpack(term.x), high = unpack(term.y);
-            *(float4 *)(job.in.values + at) = x = {x.x + low.x, x.y + low.y, x.z + high.x, x.w + high.y};
-            *(uint2 *)(job.in.normed + at) = {gained(x.x, x.y, gain.x), gained(x.z, x.w, gain.y)};
+            squares = add_four_to_residual(job.in, at, before, sum, block.gains[warp][lane_id()],
+                                           job.norm.zero_centred);
         } else if (has_output()) {
-            *(uint2 *)(job.out + at) = term;
+            store_four(EPILOGUE_STORE, job.out, at, 0, 0, sum);
         }
-        float squares = reduce_lanes<4>(x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w, Sum());
+        squares = reduce_lanes<4>(squares, Sum());
         if (lane_id() == 0) block.squares[warp] = squares;
         __syncthreads();
         squares = reduce_lanes<WARPS>(block.squares[lane_id() % WARPS], Sum());
-        if (threadIdx.x == 0 && plan.norm.gain) plan.squares[row * MAX_SQUARE_PARTS + rank] = squares;
+        if (threadIdx.x == 0 && job.norm.gain) job.in.squares[row * MAX_SQUARE_PARTS + member] = squares;
         if (!__any_sync(ALL_LANES, is_last)) return;
 #pragma unroll 4
-        for (int i = lane_id(); i < plan.mail_chunks; i += WARP) empty(mail() + i);
+        for (int i = lane_id(); i < layout.token_messages; i += WARP) empty(messages() + i);
     }
 
   private:
     __device__ const uint4 *normed() const {
         return (const uint4 *)(job.in.normed + row * job.in.hidden_size);
     }
-    __device__ uint4 *mail() const {
-        return plan.mail + row * plan.mail_chunks;
+    __device__ uint4 *messages() const {
+        return layout.messages + row * layout.token_messages;
     }
-    __device__ uint4 *logit_mail() const {
-        return mail() + 1;
+    __device__ uint4 *logit_messages() const {
+        return messages() + 1;
     }
-    __device__ uint4 *gated_mail() const {
-        return logit_mail() + job.logits_a_row;
+    __device__ uint4 *gated_messages() const {
+        return logit_messages() + job.logits_a_row;
     }
     __device__ int own_output() const {
-        return (down_rank + warp * plan.down.takers) * OUTPUTS + 4 * lane_id();
+        return (down_member + warp * layout.down.blocks) * UNIT_OUTPUTS + 4 * lane_id();
     }
     __device__ bool has_output() const {
-        return 4 * lane_id() < OUTPUTS && warp < down_tiles && own_output() < job.in.hidden_size;
+        return 4 * lane_id() < UNIT_OUTPUTS && warp < down_strips && own_output() < job.in.hidden_size;
     }
 
-    __device__ uint32_t gained(float first, float second, uint32_t gains) const {
-        return pack(first * (plan.norm.zero_centred + unpack(gains).x),
-                    second * (plan.norm.zero_centred + unpack(gains).y));
+    __device__ Run run_in(const Matrices &matrices, const Partition &partition, int strip, int run, int place,
+                          int offset) const {
+        return place < job.routing.chosen
+                   ? Run::of(matrices.first, partition.routed_units, strip, run, place, offset)
+                   : Run::of(matrices.shared, partition.shared_units, strip, run, place, offset);
+    }
+
+    // Gate and up go strip by strip. A token's strips are those of each of its experts in turn.
+    __device__ Run up_run(unsigned number) const {
+        const Partition &up = layout.up;
+        if (number / up.runs >= up_strips) return {};
+        const unsigned strip = member + number / up.runs * team;
+        const int place = min(strip / up.routed, job.routing.chosen);
+        return run_in(job.gate_up, up, strip - place * up.routed, number % up.runs, place, 0);
+    }
+
+    // Down goes run by run through all the block's strips. A strip's runs are those of each expert in turn.
+    __device__ Run down_run(unsigned number) const {
+        const Partition &down = layout.down;
+        if (down_strips == 0) return {};
+        const unsigned run = number / down_strips;
+        const int place = min(run / down.routed, job.routing.chosen);
+        return run_in(job.down, down, down_member + number % down_strips * down.blocks,
+                      run - place * down.routed, place, place * job.down.first.inputs);
     }
 
     __device__ void fetch_constants() const {
 #pragma unroll 1
         for (int i = threadIdx.x; job.bias && i < job.routing.count; i += THREADS)
             cp_async_4(&block.routing.bias[i], job.bias + i, true);
-        for (int i = 0; i < 4 && plan.norm.gain && has_output(); i += 2)
-            cp_async_4((Bf16 *)&block.gains[warp][lane_id()] + i, plan.norm.gain + own_output() + i, true);
+        for (int i = 0; i < 4 && job.norm.gain && has_output(); i += 2)
+            cp_async_4((Bf16 *)&block.gains[warp][lane_id()] + i, job.norm.gain + own_output() + i, true);
         cp_async_commit();
     }
 
     __device__ void multiply_router_run(unsigned number) const {
-        const int logit = rank + number / plan.router_runs * team, chunks = job.in.hidden_size / CHUNK,
-                  first = number % plan.router_runs * ROUTER_DEPTH * WARP + lane_id();
-        const uint4 *own = (const uint4 *)plan.router.weight + (size_t)logit * chunks;
+        const int logit = member + number / layout.router_runs * team, chunks = job.in.hidden_size / CHUNK,
+                  first = number % layout.router_runs * ROUTER_DEPTH * WARP + lane_id();
+        const uint4 *own = (const uint4 *)layout.router.values + (size_t)logit * chunks;
         uint4 weights[ROUTER_DEPTH], inputs[ROUTER_DEPTH];
 #pragma unroll
         for (int i = 0, chunk = first; i < ROUTER_DEPTH; i++, chunk += WARP)
@@ -218,9 +234,11 @@ struct Member {
             inputs[i] = chunk < chunks ? normed()[chunk] : uint4{};
         float sum = 0;
 #pragma unroll
-        for (int i = 0; i < ROUTER_DEPTH * CHUNK; i++)
-            sum += Eight::of(weights[i / CHUNK]).values[i % CHUNK] *
-                   Eight::of(inputs[i / CHUNK]).values[i % CHUNK];
+        for (int i = 0; i < ROUTER_DEPTH; i++) {
+            const Eight weight = Eight::of(weights[i]), input = Eight::of(inputs[i]);
+#pragma unroll
+            for (int j = 0; j < CHUNK; j++) sum += weight.values[j] * input.values[j];
+        }
         sum = reduce_lanes(sum, Sum());
         if (lane_id() == 0) block.routing.router_sums[number] = sum;
     }
@@ -229,10 +247,8 @@ struct Member {
     __device__ float4 add_runs(int first, int stride, int count) const {
         float4 sum = {};
 #pragma unroll 1
-        for (int i = lane_id() / 4; i < count; i += WARP / 4) {
-            const float4 four = block.sums[(unsigned)(first + i * stride) % KEPT_RUNS][lane_id() % 4];
-            sum = {sum.x + four.x, sum.y + four.y, sum.z + four.z, sum.w + four.w};
-        }
+        for (int i = lane_id() / 4; i < count; i += WARP / 4)
+            sum = sum + block.sums[(unsigned)(first + i * stride) % KEPT_RUNS][lane_id() % 4];
 #pragma unroll
         for (int step = 4; step < WARP; step *= 2) {
             auto add = [&](float x) { return x + __shfl_xor_sync(ALL_LANES, x, step); };
@@ -241,82 +257,81 @@ struct Member {
         return sum;
     }
 
-    // A warp takes each tile that the latest of so many rounds has completed.
+    // A warp takes each strip that the latest of so many rounds has completed.
     __device__ void post_gated(unsigned rounds, int &posted) const {
         const int number = posted + warp;
-        posted = min(rounds * WARPS / plan.up.runs, up_tiles);
+        posted = min(rounds * WARPS / layout.up.runs, up_strips);
         __syncthreads();
         if (number >= posted) return;
-        const float4 sum = add_runs(number * plan.up.runs, 1, plan.up.runs);
+        const float4 sum = add_runs(number * layout.up.runs, 1, layout.up.runs);
         const uint32_t pair = sendable(pack(swiglu(sum.x, sum.y), swiglu(sum.z, sum.w)));
         auto of = [&](int lane) { return __shfl_sync(ALL_LANES, pair, lane); };
         const uint4 chunk = {of(0), of(1), of(2), of(3)};
-        if (lane_id() == 0) post(gated_mail() + rank + number * team, chunk);
+        if (lane_id() == 0) post(gated_messages() + member + number * team, chunk);
     }
 };
 
-// The bound sets the registers. With half of a multiprocessor's, it leaves room for a portable product.
-// Beside Hopper's products it takes a few more, since only that keeps two of its blocks from sharing a
-// multiprocessor.
-constexpr int HALF_OF_THE_REGISTERS = 1024, OVER_HALF = 896;
-
-template <int BOUND>
-static __global__ __launch_bounds__(BOUND, 1) void stream_rows(const __grid_constant__ ExpertsJob job,
-                                                               const __grid_constant__ Plan plan) {
-    const Member member = {job, plan, shared_as<Block>()};
+// With half of a multiprocessor's registers, it leaves room for a skinny GEMM.
+static __global__ __launch_bounds__(THREADS, 2) void fused_moe(const __grid_constant__ MoeJob job,
+                                                               const __grid_constant__ DecodeLayout layout) {
+    if (blockIdx.x >= job.in.rows * layout.up.blocks) return pdl_launch_dependents(), hold_slot();
+    const TeamMember member = {job, layout, shared_as<FusedBlock>()};
     const bool is_padding = job.slots[member.row] < 0;
     member.post_logits();
-    pdl_launch_dependents(); // only now, or the router's weights would queue behind its own
-    const Run coming = member.describe(lane_id()); // while the logits travel
+    pdl_launch_dependents(); // only now, or the router's weights would queue behind the next kernel's
+    const Run coming = member.run_of(lane_id()); // while the logits travel
     member.route(is_padding);
-    member.residual(coming);
+    member.multiply(coming);
     member.finish();
 }
 
-static Cut cut_gate_up(const ExpertsJob &job, int team) {
+static int runs_of(const Linear &linear) {
+    return CEIL_DIV(linear_units(&linear), run_units(linear.format));
+}
+
+static Partition partition_gate_up(const MoeJob &job, int team) {
     const Matrices &matrices = job.gate_up;
-    return {2 * job.gated_width / OUTPUTS, MAX(runs_of(matrices.first), runs_of(matrices.shared)), team,
-            matrices.first.outputs / OUTPUTS};
+    return {2 * job.gated_width / UNIT_OUTPUTS,
+            MAX(runs_of(matrices.first), runs_of(matrices.shared)),
+            team,
+            matrices.first.outputs / UNIT_OUTPUTS,
+            run_units(matrices.first.format),
+            run_units(matrices.shared.format)};
 }
 
-// The blocks that have one more tile of gate and up are spared, if that costs the others no round.
-static Cut cut_down(const ExpertsJob &job, const Cut &up) {
-    const int tiles = CEIL_DIV(job.in.hidden_size, OUTPUTS), routed = runs_of(job.down.first),
+// The blocks that have one more strip of gate and up are spared, if that costs the others no round.
+static Partition partition_down(const MoeJob &job, const Partition &up) {
+    const int strips = CEIL_DIV(job.in.hidden_size, UNIT_OUTPUTS), routed = runs_of(job.down.first),
               runs = job.routing.chosen * routed + runs_of(job.down.shared);
-    auto rounds = [&](int takers) { return CEIL_DIV(dealt(tiles, 0, takers) * runs, WARPS); };
-    const int others = up.takers - up.tiles % up.takers;
-    const bool spares = rounds(others) == rounds(up.takers) && dealt(tiles, 0, others) <= WARPS;
-    return {tiles, runs, spares ? others : up.takers, routed};
+    auto rounds = [&](int blocks) { return CEIL_DIV(dealt(strips, 0, blocks) * runs, WARPS); };
+    const int others = up.blocks - up.strips % up.blocks;
+    const bool spares = rounds(others) == rounds(up.blocks) && dealt(strips, 0, others) <= WARPS;
+    return {strips,
+            runs,
+            spares ? others : up.blocks,
+            routed,
+            run_units(job.down.first.format),
+            run_units(job.down.shared.format)};
 }
 
-static bool fits(const ExpertsJob &job, const Plan &plan) {
-    for (const Linear &linear : {job.gate_up.first, job.gate_up.shared, job.down.first, job.down.shared}) {
-        if (linear.outputs && format_of(linear) == Format::RAGGED_FP8) return false;
-    }
-    const int team = plan.up.takers, down_tiles = dealt(plan.down.tiles, 0, plan.down.takers);
-    return plan.router.weight && dealt(job.logits_a_row, 0, team) * plan.router_runs <= THREADS &&
-           down_tiles <= WARPS && down_tiles * plan.down.runs + plan.up.runs + 2 * WARPS <= KEPT_RUNS &&
-           plan.mail_chunks * sizeof(uint4) <= (size_t)team * MAIL_BYTES;
+static bool fits(const MoeJob &job, const DecodeLayout &layout) {
+    const int team = layout.up.blocks, down_strips = dealt(layout.down.strips, 0, layout.down.blocks);
+    return layout.router.format == FORMAT_BF16 && (!job.norm.gain || job.in.squares) &&
+           dealt(job.logits_a_row, 0, team) * layout.router_runs <= THREADS && down_strips <= WARPS &&
+           down_strips * layout.down.runs + layout.up.runs + 2 * WARPS <= KEPT_RUNS &&
+           layout.token_messages * sizeof(uint4) <= (size_t)team * MESSAGE_BYTES;
 }
 
-bool stream_experts(CudaDevice *device, const ExpertsJob &job, const Linear &router, Residual *residual,
-                    const RmsNorm *norm) {
-    const int rows = job.in.rows, team = device->multiprocessors / rows; // all must run at once
-    if (rows > MOST_ROWS || team == 0) return false;
-    const Cut up = cut_gate_up(job, team);
-    const Plan plan = {.up = up,
-                       .down = cut_down(job, up),
-                       .router = router,
-                       .router_runs = CEIL_DIV(job.in.hidden_size, ROUTER_DEPTH * WARP * CHUNK),
-                       .norm = norm ? *norm : RmsNorm{},
-                       .squares = device->scratch.squares,
-                       .mail = (uint4 *)device->scratch.mail,
-                       .mail_chunks = 1 + job.logits_a_row + up.tiles};
-    if (!fits(job, plan)) return false;
-    const Grid grid = {rows * team, THREADS, sizeof(Block)};
-    device->shared_percent == ALL_SHARED
-        ? launch<stream_rows<OVER_HALF>>(device, grid, job, plan)
-        : launch<stream_rows<HALF_OF_THE_REGISTERS>>(device, grid, job, plan);
-    if (norm) residual->deferred = {team, norm->epsilon};
-    return true;
+int launch_fused_decode(CudaDevice *device, const MoeJob &job, const Linear &router) {
+    const int team = device->multiprocessors / job.in.rows; // all must run at once
+    const Partition up = partition_gate_up(job, team);
+    const DecodeLayout layout = {.up = up,
+                                 .down = partition_down(job, up),
+                                 .router = router,
+                                 .router_runs = CEIL_DIV(job.in.hidden_size, ROUTER_DEPTH * WARP * CHUNK),
+                                 .messages = (uint4 *)device->scratch.messages,
+                                 .token_messages = 1 + job.logits_a_row + up.strips};
+    if (!fits(job, layout)) return 0;
+    launch<fused_moe>(device, in_slots(device, {job.in.rows * team, THREADS, sizeof(FusedBlock)}), job, layout);
+    return team;
 }

@@ -27,7 +27,9 @@ static void read_slice(Arena *arena, const Slice *slice) {
     size_t columns = slice->taken_columns.count;
     Bf16 *values = ARENA_NEW(arena, Bf16, slice->taken_rows.count * columns);
     Error error;
-    INVARIANT(tensor_read(slice->tensor, slice->taken_rows, slice->taken_columns, values, columns, &error));
+    // Only a quantised matrix has values that may be refused.
+    INVARIANT(tensor_read(slice->tensor, slice->taken_rows, slice->taken_columns, values, columns, &error) ||
+              slice->encoding.format != FORMAT_BF16);
 }
 
 static bool read_weights(Arena *arena, Weights *weights, Error *error) {
@@ -43,6 +45,7 @@ static bool read_weights(Arena *arena, Weights *weights, Error *error) {
 
 static void check_numbers(const Model *model) {
     const Rope *rope = &model->config.rope;
+    weights_choose_formats(&model->weights, true);
     INVARIANT(weights_bytes(&model->weights) > 0 && model_cache_bytes_a_token(model) > 0);
     INVARIANT(rope->max_length >= 2 && isfinite(rope->gain));
     for (size_t i = 0; i < COUNT_OF(rope->frequencies) && 2 * i < (size_t)model->config.head_size; i++)

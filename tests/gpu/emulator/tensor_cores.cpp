@@ -33,7 +33,7 @@ template <bool IS_FP16>
 void mma(MatrixProduct *const *lanes) {
     typedef float Row __attribute__((vector_size(8 * sizeof(float))));
     auto half = [](uint32_t pair, int which) {
-        return IS_FP16 ? widen_fp16(pair >> 16 * which)
+        return IS_FP16 ? fp16_to_float(pair >> 16 * which)
                        : __uint_as_float(which ? pair & 0xffff0000 : pair << 16);
     };
     float a[16][16];

@@ -6,14 +6,14 @@
 namespace emulator {
 
 // fp16 has 13 bits of fraction fewer than a float, and an exponent that is biased by 112 less.
-inline float widen_fp16(uint16_t bits) {
+inline float fp16_to_float(uint16_t bits) {
     const uint32_t size = bits & 0x7fff;
     return (bits >> 15 ? -1 : 1) * (size < 0x7c00   ? __uint_as_float(size << 13) * 0x1p112F
                                     : size > 0x7c00 ? NAN
                                                     : INFINITY);
 }
 
-inline uint16_t narrow_fp16(float value) {
+inline uint16_t fp16_from_float(float value) {
     const uint32_t bits = __float_as_uint(fabsf(value) * 0x1p-112F),
                    rounded = (bits + 0xfff + (bits >> 13 & 1)) >> 13;
     return value != value ? 0x7fff : (signbit(value) ? 0x8000 : 0) | (rounded < 0x7c00 ? rounded : 0x7c00);

@@ -13,8 +13,8 @@ extern "C" {
 }
 
 dim3 threadIdx, blockIdx, blockDim, gridDim;
-// `__shared__` means thread_local here, and nothing else in the program is. So the program's thread-local
-// storage is the running block's shared memory, and this is its dynamic part.
+// `__shared__` means thread_local here. So while a kernel runs, the program's thread-local storage is the
+// running block's shared memory, and this is its dynamic part.
 alignas(1024) thread_local char shared_bytes[emulator::MOST_SHARED_BYTES];
 
 namespace emulator {
@@ -162,6 +162,16 @@ static std::pair<char *, size_t> all_shared_memory() {
     return found;
 }
 
+// Keeps the host's own thread-local variables from the blocks that run in its lifetime.
+struct SavedThreadLocals {
+    const std::pair<char *, size_t> memory = all_shared_memory();
+    const std::vector<char> bytes{memory.first, memory.first + memory.second};
+
+    ~SavedThreadLocals() {
+        memcpy(memory.first, bytes.data(), bytes.size());
+    }
+};
+
 // Until its lanes wait for something outside it.
 static void run_warp(Thread *const *lanes) {
     const int stride = chance() % LANES | 1, first = chance() % LANES;
@@ -249,12 +259,14 @@ static void shuffle_blocks(Kernel *owner) {
 
 void Kernel::start_early() {
     if (!resident.empty()) return;
+    const SavedThreadLocals saved;
     shuffle_blocks(this);
     while (!unstarted.empty() && resident.size() < EARLY_BLOCKS) start_block(this);
     if (resident.empty()) fail("no block waited for its inputs");
 }
 
 void Kernel::finish() {
+    const SavedThreadLocals saved;
     const size_t room = BLOCKS_A_MULTIPROCESSOR * multiprocessors();
     if (resident.empty()) shuffle_blocks(this);
     has_inputs = true;

@@ -1,232 +1,256 @@
-// The ops on the residual stream: embedding, norms and matrix products. Values have a variance near 1.
-#include "tests/gpu/ops/cramped.h"
+// The GEMM ops, in every format and under every plan. Values have a variance near 1.
+#include "tests/gpu/ops/weights.h"
 
 // What fp32 sums in another order may differ by.
 #define SUM_NOISE 1e-4F
+// Within 128 inputs, Hopper's sums of FP8 products keep only about 13 bits.
+#define W8A8_NOISE 0x1p-9F
 
-static void check_embed(Pair *pair, int width) {
-    enum { VOCABULARY = 90, FIRST_ID = 20, SHARD = 50 };
-    NAME_CASE(pair, "embed, width %d", width);
-    const SpanShape shapes[] = {{1, 9}, {1, 3}, {1, 0}, {37, 50}};
-    TwinBatch batch = twin_batch(pair, shapes, COUNT_OF(shapes), 4, VOCABULARY);
-    Twin drawn = twin_of(pair, (int32_t[]){NO_TOKEN, 5, 33}, 3, sizeof(int32_t));
-    memcpy(batch.tokens.on[CPU], (int32_t[]){-3, -1}, 2 * sizeof(int32_t));
-    twin_upload(pair, batch.tokens);
-    int rows = batch.on[CPU].token_count;
-    TwinResidual residual = twin_residual(pair, rows, width);
-    TwinLinear table = twin_linear(pair, SHARD, width, false, 0);
-    Twin out = twin_new(pair, (size_t)rows * width, sizeof(Bf16));
-    for (Side side = CPU; side <= GPU; side++) {
-        Device *device = pair->devices[side];
-        batch.on[side].drawn = drawn.on[side];
-        device->ops->embed(device, out.on[side], &residual.on[side], &table.on[side], FIRST_ID,
-                           &batch.on[side]);
-    }
-    check_equal(pair, "embeddings", out);
-    check_equal(pair, "residuals", residual.values);
-    check_equal(pair, "histories", batch.history);
+typedef struct {
+    int rows, outputs, inputs;
+    Encoding encoding;
+    bool has_bias, is_w8a8;
+    // So many of the candidates are forced too, or all there are. With 0, only the planner's choice runs.
+    int forced_plans;
+} Case;
+
+typedef struct {
+    Twin plain, normed, gated, logits, next;
+    TwinResidual added;
+} Results;
+
+typedef struct {
+    TwinResidual in;
+    TwinLinear linear, next;
+} Operands;
+
+// Inputs that quantisation keeps, with a scale of its own for each row.
+static void keep_inputs_exact(Pair *pair, Twin twin, int inputs) {
+    Bf16 *values = twin.on[CPU];
+    for (int i = 0; i < (int)(twin.bytes / sizeof *values); i++)
+        values[i] = bf16_from_float(
+            ldexpf(fp8_to_float(fp8_from_float(128 * bf16_to_float(values[i]))), -7 - i / inputs % 3));
+    twin_upload(pair, twin);
 }
 
-static void check_norms(Pair *pair, int rows, int width) {
-    NAME_CASE(pair, "norms, %d x %d", rows, width);
-    TwinResidual residual = twin_residual(pair, rows, width), picked = twin_residual(pair, 3, width);
-    Twin addend = twin_random_bf16(pair, (size_t)rows * width, 0, 2);
-    Twin picks = twin_of(pair, (int32_t[]){rows - 1, 0, rows / 2}, 3, sizeof(int32_t));
-    for (Side side = CPU; side <= GPU; side++) {
-        Device *device = pair->devices[side];
-        device->ops->add_rmsnorm(device, &residual.on[side], addend.on[side], &residual.norms[side]);
-        device->ops->pick_rmsnorm(device, &picked.on[side], &residual.on[side], picks.on[side],
-                                  &picked.norms[side]);
-    }
-    check_equal(pair, "residuals", residual.values);
-    check_bf16(pair, "normed", residual.normed, BF16_STEP, 0);
-    check_bf16(pair, "picked", picked.normed, BF16_STEP, 0);
+// Any kernel that the planner could choose must be able to finish a deferred norm.
+static GemmPlan random_finishing_plan(Pair *pair, const Residual *in, const Linear *linear) {
+    GemmShape shape = {in->rows,       linear->outputs,     linear->inputs,
+                       linear->format, EPILOGUE_STORE_FP32, .finishes_rmsnorm = true};
+    GemmPlan plans[MOST_GEMM_CANDIDATES];
+    int count = gemm_candidates(&shape, gpu_traits(pair->devices[GPU]), plans);
+    // The tiled kernels come last, and are far fewer.
+    int first = random_between(&pair->random, 0, 1) ? MAX(count - 8, 0) : 0;
+    return plans[random_between(&pair->random, first, count - 1)];
 }
 
-void test_residual_ops(Pair *pair) {
-    const int widths[] = {8, 72, 576, 4096, 5128};
-    for (size_t i = 0; i < COUNT_OF(widths); i++) {
-        check_embed(pair, widths[i]);
-        check_norms(pair, 1, widths[i]);
-        check_norms(pair, pair->quick ? 5 : 301, widths[i]);
+// Whether gemm_add_rmsnorm finished its norm or deferred it shows only in the GEMM that follows it.
+static void run_ops(Pair *pair, Side side, const Operands *operands, Results *results, const GemmPlan *plan) {
+    Device *device = pair->devices[side];
+    const Residual *in = &operands->in.on[side];
+    const Linear *linear = &operands->linear.on[side];
+    if (side == GPU) twins_arrive_late(pair, &operands->in.normed, 1);
+    device->forced_plan = plan;
+    if (results->logits.bytes) device->ops->gemm_logits(device, results->logits.on[side], in, linear);
+    if (results->gated.bytes) device->ops->gemm_swiglu(device, results->gated.on[side], in, linear);
+    if (results->plain.bytes) {
+        device->ops->gemm(device, results->plain.on[side], in->normed, in->rows, linear);
+        device->ops->gemm_normed(device, results->normed.on[side], in, linear);
+        device->ops->gemm_add_rmsnorm(device, &results->added.on[side], in->normed, linear,
+                                      &results->added.norms[side]);
     }
+    device->forced_plan = NULL;
+    if (!results->next.bytes) return;
+    const Residual *added = &results->added.on[side];
+    GemmPlan finishing;
+    if (plan && added->deferred.parts) {
+        finishing = random_finishing_plan(pair, added, &operands->next.on[side]);
+        device->forced_plan = &finishing;
+    }
+    device->ops->gemm_logits(device, results->next.on[side], added, &operands->next.on[side]);
+    device->forced_plan = NULL;
 }
 
-static void check_projections(Pair *pair, int rows, int outputs, int inputs, bool has_bias, int span) {
-    NAME_CASE(pair, "products, %d rows, %d -> %d, bias %d, span %d", rows, inputs, outputs, has_bias, span);
-    TwinResidual in = twin_residual(pair, rows, inputs);
-    TwinLinear linear = twin_linear(pair, outputs, inputs, has_bias, span);
-    size_t count = (size_t)rows * outputs;
-    Twin plain = twin_new(pair, count, sizeof(Bf16)), projected = twin_new(pair, count, sizeof(Bf16));
-    Twin joined = twin_new(pair, count / 2, sizeof(Bf16)), logits = twin_new(pair, count, sizeof(float));
-    for (Side side = CPU; side <= GPU; side++) {
-        Device *device = pair->devices[side];
-        if (side == GPU) twins_arrive_late(pair, &in.normed, 1);
-        if (!has_bias) device->ops->gemm_logits(device, logits.on[side], &in.on[side], &linear.on[side]);
-        if (outputs % 8) continue;
-        device->ops->gemm(device, plain.on[side], in.normed.on[side], rows, &linear.on[side]);
-        device->ops->gemm_normed(device, projected.on[side], &in.on[side], &linear.on[side]);
-        if (outputs % 16 == 0)
-            device->ops->gemm_swiglu(device, joined.on[side], &in.on[side], &linear.on[side]);
-    }
-    check_bf16(pair, "matmul", plain, BF16_STEP, SUM_NOISE);
-    check_bf16(pair, "project", projected, BF16_STEP, SUM_NOISE);
-    // With many rows, gate and up are rounded before they are joined, and silu is steep around -4.
-    check_bf16(pair, "swiglu", joined, 4 * BF16_STEP, 5 * SUM_NOISE);
-    check_floats(pair, "logits", logits, 0, SUM_NOISE);
-}
-
-// Whether the norm was finished or deferred shows only in the product that follows it.
-static void check_add_norm_then_project(Pair *pair, int rows, int width, int inputs, bool has_bias,
-                                        int span) {
-    enum { OUTPUTS = 200 };
-    NAME_CASE(pair, "matmul_add_norm, %d rows, %d -> %d, bias %d, span %d", rows, inputs, width, has_bias,
-              span);
-    TwinResidual residual = twin_residual(pair, rows, width);
-    Twin in = twin_random_bf16(pair, (size_t)rows * inputs, 0, 1.7F),
-         out = twin_new(pair, (size_t)rows * OUTPUTS, sizeof(float));
-    TwinLinear linear = twin_linear(pair, width, inputs, has_bias, span),
-               next = twin_linear(pair, OUTPUTS, width, false, 0);
-    for (Side side = CPU; side <= GPU; side++) {
-        Device *device = pair->devices[side];
-        device->ops->gemm_add_rmsnorm(device, &residual.on[side], in.on[side], &linear.on[side],
-                                      &residual.norms[side]);
-        device->ops->gemm_logits(device, out.on[side], &residual.on[side], &next.on[side]);
-    }
+static void check_results(Pair *pair, const Results *results, float noise) {
+    if (results->logits.bytes) check_floats(pair, "logits", results->logits, 0, noise);
+    // cuBLASLt rounds gate and up before they are joined, and silu is steep around -4.
+    if (results->gated.bytes) check_bf16(pair, "SwiGLU", results->gated, 4 * BF16_STEP, 5 * noise);
+    if (!results->plain.bytes) return;
+    check_bf16(pair, "gemm", results->plain, BF16_STEP, noise);
+    check_bf16(pair, "gemm_normed", results->normed, BF16_STEP, noise);
     // The addend, which is below 8, may round the other way.
-    check_floats(pair, "residual", residual.values, 0, 4 * BF16_STEP);
+    check_floats(pair, "residual", results->added.values, 0, 4 * BF16_STEP);
     // Each side rounds its own inputs, which leaves a standard deviation of 0.3 steps.
-    check_floats(pair, "next product", out, 0, 2 * BF16_STEP);
-    twin_download(pair, residual.normed);
+    if (results->next.bytes) check_floats(pair, "next GEMM", results->next, 0, 2 * BF16_STEP);
+    twin_download(pair, results->added.normed);
 }
 
-// `shape` is outputs and inputs. The case's number decides on biases.
-static void check_shape(Pair *pair, int rows, const int *shape, size_t number) {
-    int outputs = shape[0], inputs = shape[1];
-    check_projections(pair, rows, outputs, inputs, outputs % 8 == 0 && number % 2, 0);
-    if (outputs % 8 == 0) check_add_norm_then_project(pair, rows, outputs, inputs, number % 3 == 0, 0);
+// The GPU's side becomes what it was before any op.
+static void reset_results(Pair *pair, const Results *results, const float *residual) {
+    const Twin all[] = {results->plain, results->normed, results->gated, results->logits, results->next};
+    for (size_t i = 0; i < COUNT_OF(all); i++) twin_overwrite(pair, all[i], NULL);
+    twin_overwrite(pair, results->added.values, residual);
 }
 
-static void check_large_swiglu(Pair *pair, int rows, int outputs, int inputs) {
-    NAME_CASE(pair, "swiglu, %d rows, %d -> %d", rows, inputs, outputs);
-    TwinResidual in = twin_residual(pair, rows, inputs);
-    TwinLinear linear = twin_linear(pair, outputs, inputs, false, 0);
-    Twin joined = twin_new(pair, (size_t)rows * outputs / 2, sizeof(Bf16));
-    for (Side side = CPU; side <= GPU; side++) {
-        Device *device = pair->devices[side];
-        device->ops->gemm_swiglu(device, joined.on[side], &in.on[side], &linear.on[side]);
+static bool uses_library(const Pair *pair, const GemmShape *shape, const GemmPlan *forced) {
+    return (forced ? *forced : gemm_plan(shape, gpu_traits(pair->devices[GPU]))).kernel == GEMM_CUBLAS;
+}
+
+static void check_case(Pair *pair, Case c) {
+    enum { NEXT_OUTPUTS = 208 };
+    int length = NAME_CASE(pair, "GEMM, %d rows, %d -> %d, %s in groups of %d, bias %d, W8A8 %d", c.rows,
+                           c.inputs, c.outputs, format_traits(c.encoding.format).name, c.encoding.group_size,
+                           c.has_bias, c.is_w8a8);
+    void *first_memory[] = {twin_start_of_memory(pair, CPU), twin_start_of_memory(pair, GPU)};
+    Operands operands = {twin_residual(pair, c.rows, c.inputs),
+                         .linear = twin_linear(pair, c.outputs, c.inputs, c.has_bias, c.encoding)};
+    if (c.is_w8a8) keep_inputs_exact(pair, operands.in.normed, c.inputs);
+    operands.linear.on[GPU].quantizes_inputs = c.is_w8a8;
+    size_t count = (size_t)c.rows * c.outputs;
+    Results results = {.added = twin_residual(pair, c.rows, c.outputs)};
+    if (!c.has_bias) results.logits = twin_new(pair, count, sizeof(float));
+    if (c.outputs % 16 == 0) results.gated = twin_new(pair, count / 2, sizeof(Bf16));
+    if (c.outputs % 8 == 0)
+        results.plain = twin_new(pair, count, sizeof(Bf16)),
+        results.normed = twin_new(pair, count, sizeof(Bf16));
+    if (c.outputs % 8 == 0 && (c.rows <= SKINNY_TOKENS || !pair->without_library)) {
+        operands.next = twin_linear(pair, NEXT_OUTPUTS, c.outputs, false, PLAIN_BF16);
+        results.next = twin_new(pair, (size_t)c.rows * NEXT_OUTPUTS, sizeof(float));
     }
-    check_bf16(pair, "swiglu", joined, 4 * BF16_STEP, 5 * SUM_NOISE);
-}
+    float *residual = memcpy(NEW(float, count), results.added.values.on[CPU], results.added.values.bytes);
+    run_ops(pair, CPU, &operands, &results, NULL);
 
-// A narrow model without FP8, experts or delta nets fuses more rows. The last two shapes stack tiles, split
-// or not.
-static void check_plain_model(Pair *pair) {
-    Pair plain = cramped_pair(pair, &(WorkLimits){.tokens = 64, .width = 28672, .hidden_size = 4096});
-    const int row_counts[] = {33, 64, 40, 57};
-    const int shapes[][2] = {{1, 8},       {48, 72},     {2504, 576},  {257, 4104},
-                             {16400, 136}, {4096, 3584}, {17040, 3400}};
-    for (size_t r = 0; r < (pair->quick ? 2 : COUNT_OF(row_counts)); r++) {
-        for (size_t s = 0; s < (pair->quick ? 5 : COUNT_OF(shapes)); s++)
-            check_shape(&plain, row_counts[r], shapes[s], r + s);
+    // The residual's operands take the most room, so a plan for that epilogue suits the others too.
+    GemmShape shape = {c.rows,
+                       c.outputs,
+                       c.inputs,
+                       c.encoding.format,
+                       EPILOGUE_ADD_RMSNORM,
+                       linear_allows_w8a8(&operands.linear.on[GPU]),
+                       .can_dequantize = true};
+    GemmPlan plans[MOST_GEMM_CANDIDATES];
+    int candidates = gemm_candidates(&shape, gpu_traits(pair->devices[GPU]), plans);
+    int forced = MIN(c.forced_plans, candidates), offset = random_between(&pair->random, 0, candidates - 1);
+    for (int i = -1; i < forced; i++) {
+        const GemmPlan *plan = i < 0 ? NULL : &plans[(offset + i * candidates / forced) % candidates];
+        if (pair->without_library && uses_library(pair, &shape, plan)) continue;
+        char text[GEMM_PLAN_TEXT];
+        if (plan)
+            snprintf(pair->name + length, sizeof pair->name - length, ", %s", gemm_plan_describe(plan, text));
+        reset_results(pair, &results, residual);
+        run_ops(pair, GPU, &operands, &results, plan);
+        check_results(pair, &results, c.is_w8a8 ? W8A8_NOISE : SUM_NOISE);
     }
-    plain.devices[GPU]->ops->close(plain.devices[GPU]);
+    free(residual);
+    for (Side side = CPU; side <= GPU; side++)
+        pair->devices[side]->ops->release(pair->devices[side], first_memory[side]);
 }
 
-void test_products(Pair *pair) {
-    if (!pair->portable) check_plain_model(pair);
-    // These fill a Hopper of 132 multiprocessors twice, with ragged edges. The second has a short last band.
-    if (!pair->without_library || !pair->portable) check_large_swiglu(pair, 1530, 5616, 328);
-    if (!pair->quick) check_large_swiglu(pair, 1530, 5616, 8200);
-
-    const int row_counts[] = {1, 3, 9, 17, 33, 2, 4, 5, 8, 16, 32, 64, 150};
-    const int shapes[][2] = {{1, 8},      {48, 72},    {2504, 576},  {257, 4160},
-                             {2504, 520}, {257, 4104}, {9008, 1088}, {4096, 3584}};
+// The planner's choices in bf16.
+void test_gemms(Pair *pair) {
+    const int row_counts[] = {1, 3, 9, 17, 33, 2, 4, 5, 8, 16, 32, 40, 57, 64, 150};
+    const int shapes[][2] = {{1, 8},      {48, 72},     {2504, 576},  {257, 4160},  {2504, 520},
+                             {257, 4104}, {9008, 1088}, {4096, 3584}, {16400, 136}, {17040, 3400}};
     for (size_t r = 0; r < (pair->quick ? 5 : COUNT_OF(row_counts)); r++) {
-        if (pair->without_library && row_counts[r] > 32) continue;
         for (size_t s = 0; s < (pair->quick ? 4 : COUNT_OF(shapes)); s++) {
-            check_shape(pair, row_counts[r], shapes[s], r + s);
+            int outputs = shapes[s][0];
+            check_case(pair, (Case){row_counts[r], outputs, shapes[s][1],
+                                    .has_bias = outputs % 8 == 0 && (r + s) % 2});
         }
+    }
+    // These fill a Hopper of 132 multiprocessors twice, with ragged edges. The last has a short last band.
+    for (WeightFormat format = FORMAT_BF16; !pair->quick && format <= FORMAT_BF12; format++) {
+        check_case(pair, (Case){1530, 5616, 328, .encoding = {format, 0}});
+        check_case(pair, (Case){1530, 5616, 8200, .encoding = {format, 0}});
+        check_case(pair, (Case){2200, 4128, 272, .encoding = {format, 0}});
     }
 }
 
 // Each token picks one weight of every row, so the results are the weights as the GPU rounds them.
-static void check_fp8_rounding(Pair *pair, int rows, int inputs, int span) {
+static void check_weights(Pair *pair, int rows, int inputs, Encoding encoding) {
     enum { OUTPUTS = 256 };
-    NAME_CASE(pair, "FP8 rounding, %d rows, %d inputs, span %d", rows, inputs, span);
+    NAME_CASE(pair, "weights, %d rows, %d inputs, %s in groups of %d", rows, inputs,
+              format_traits(encoding.format).name, encoding.group_size);
     TwinResidual in = twin_residual(pair, rows, inputs);
-    Twin codes = twin_new(pair, (size_t)OUTPUTS * inputs, sizeof(Fp8)),
-         out = twin_new(pair, (size_t)rows * OUTPUTS, sizeof(float));
-    Twin scales = twin_random_floats(pair, (size_t)OUTPUTS * CEIL_DIV(inputs, span), 255);
-    for (size_t i = 0; i < codes.bytes; i++) {
-        Fp8 code = (Fp8)(i / inputs + i % inputs);
-        ((Fp8 *)codes.on[CPU])[i] = (code & FP8_NAN) == FP8_NAN ? 0 : code;
+    TwinSource source = twin_source(pair, 1, OUTPUTS, inputs, encoding);
+    if (encoding.format == FORMAT_FP8) { // every code, under scales with all their bits
+        source.scales = twin_random_floats(pair, source.scales.bytes / sizeof(float), 255);
+        for (size_t i = 0; i < source.codes.bytes; i++) {
+            Fp8 code = (Fp8)(i / inputs + i % inputs);
+            ((Fp8 *)source.codes.on[CPU])[i] = (code & FP8_NAN) == FP8_NAN ? 0 : code;
+        }
     }
-    for (int i = 0; i < rows * inputs; i++)
-        ((Bf16 *)in.normed.on[CPU])[i] = bf16_from_float(i % inputs == i / inputs * 37 % inputs);
-    twin_upload(pair, codes);
+    TwinLinear linear = twin_repacked(pair, &source);
+    Twin out = twin_new(pair, (size_t)rows * OUTPUTS, sizeof(float));
+    for (int row = 0; row < rows; row++) {
+        int picked = row * 37 % inputs;
+        for (int i = 0; i < inputs; i++)
+            ((Bf16 *)in.normed.on[CPU])[row * inputs + i] = bf16_from_float(i == picked);
+        for (int i = 0; i < OUTPUTS; i++)
+            ((float *)out.on[CPU])[row * OUTPUTS + i] = source_weight(&source, i, picked);
+    }
     twin_upload(pair, in.normed);
-    for (Side side = CPU; side <= GPU; side++) {
-        Linear linear = {
-            .outputs = OUTPUTS, .inputs = inputs, .fp8 = {codes.on[side], scales.on[side], .span = span}};
-        pair->devices[side]->ops->gemm_logits(pair->devices[side], out.on[side], &in.on[side], &linear);
-    }
-    check_floats(pair, "weights", out, BF16_STEP / 2, 0);
+    pair->devices[GPU]->ops->gemm_logits(pair->devices[GPU], out.on[GPU], &in.on[GPU], &linear.on[GPU]);
+    bool is_packed = encoding.format == FORMAT_BF12;
+    check_floats(pair, "weights", out, is_packed ? 0 : BF16_STEP / 2,
+                 is_packed ? 0x1p-22F * sqrtf(3.0F / (float)inputs) : 0);
 }
 
-// The inputs are ones that rounding keeps, with a scale of its own for each row.
-static void check_rounded_inputs(Pair *pair, int rows, int outputs, int inputs, bool has_bias, int span) {
-    NAME_CASE(pair, "rounded inputs, %d rows, %d -> %d, bias %d, span %d", rows, inputs, outputs, has_bias,
-              span);
-    TwinResidual in = twin_residual(pair, rows, inputs);
-    Bf16 *values = in.normed.on[CPU];
-    for (int i = 0; i < rows * inputs; i++)
-        values[i] = bf16_from_float(
-            ldexpf(fp8_to_float(fp8_from_float(128 * bf16_to_float(values[i]))), -7 - i / inputs % 3));
-    twin_upload(pair, in.normed);
-    TwinLinear linear = twin_linear(pair, outputs, inputs, has_bias, span);
-    size_t count = (size_t)rows * outputs;
-    Twin projected = twin_new(pair, count, sizeof(Bf16)), joined = twin_new(pair, count / 2, sizeof(Bf16));
-    for (Side side = CPU; side <= GPU; side++) {
-        Device *device = pair->devices[side];
-        linear.on[side].fp8.rounds_inputs = true;
-        if (side == GPU) twins_arrive_late(pair, &in.normed, 1);
-        device->ops->gemm_normed(device, projected.on[side], &in.on[side], &linear.on[side]);
-        device->ops->gemm_swiglu(device, joined.on[side], &in.on[side], &linear.on[side]);
+static void check_w8a8(Pair *pair) {
+    // Rows, outputs, inputs and group size.
+    const int shapes[][4] = {{17, 32, 16, 0},       {90, 288, 1168, 128}, {300, 544, 400, 0},
+                             {64, 2112, 7168, 128}, {70, 96, 18432, 0},   {650, 4096, 1024, 0},
+                             {2200, 4128, 272, 128}};
+    for (size_t i = 0; i < (pair->quick ? 3 : COUNT_OF(shapes)); i++) {
+        const int *shape = shapes[i];
+        check_case(pair, (Case){shape[0],
+                                shape[1],
+                                shape[2],
+                                {FORMAT_FP8, shape[3]},
+                                i == 1 || i == 2,
+                                true,
+                                .forced_plans = pair->quick ? 2 : 24});
     }
-    // Within 128 inputs, Hopper's sums of FP8 products keep only about 13 bits.
-    const float noise = 0x1p-9F;
-    check_bf16(pair, "project", projected, BF16_STEP, noise);
-    check_bf16(pair, "swiglu", joined, 4 * BF16_STEP, 5 * noise);
 }
 
-void test_fp8_products(Pair *pair) {
-    check_rounded_inputs(pair, 17, 32, 16, false, 16);
-    check_rounded_inputs(pair, 90, 288, 1168, true, 128);
-    check_rounded_inputs(pair, 300, 544, 400, true, 400);
-    if (!pair->quick) {
-        check_rounded_inputs(pair, 64, 2112, 7168, false, 128);
-        check_rounded_inputs(pair, 70, 96, 18432, false, 18432);
-        check_rounded_inputs(pair, 650, 4096, 1024, false, 1024);
-        check_rounded_inputs(pair, 2200, 4128, 272, false, 128);
-    }
-
-    // Streamed, in tiles, and widened for cuBLASLt.
+// The planner's choices in the other formats: skinny, tiled, and dequantised for cuBLASLt.
+void test_formats(Pair *pair) {
+    check_w8a8(pair);
     const int row_counts[] = {1, 9, 17, 33, 130, 390, 8, 16, 32, 64, 384};
-    // Outputs, inputs and span. The second to the fourth are ragged.
-    const int shapes[][3] = {{48, 80, 80},     {1, 8, 8},          {144, 1096, 128},   {136, 192, 64},
-                             {257, 1168, 128}, {272, 1536, 128},   {2504, 4160, 4160}, {4096, 3584, 128},
-                             {272, 1552, 128}, {20000, 4096, 4096}};
-    for (size_t r = 0; r < (pair->quick ? 6 : COUNT_OF(row_counts)); r++) {
-        int rows = row_counts[r];
-        if (pair->without_library && rows > 384) continue;
-        check_fp8_rounding(pair, rows, 272, 128);
-        check_fp8_rounding(pair, rows, 72, 8);
-        for (size_t s = 0; s < (pair->quick ? 6 : COUNT_OF(shapes)); s++) {
-            int outputs = shapes[s][0], inputs = shapes[s][1], span = shapes[s][2];
-            check_projections(pair, rows, outputs, inputs, outputs % 8 == 0 && (r + s) % 2, span);
-            if (outputs % 8 == 0 && (rows <= 32 || !pair->without_library))
-                check_add_norm_then_project(pair, rows, outputs, inputs, (r + s) % 3 == 0, span);
+    // Outputs, inputs and group size, where -1 is the smallest.
+    const int shapes[][3] = {{48, 80, 0},      {1, 8, -1},       {144, 1096, 128}, {136, 192, 64},
+                             {257, 1168, -1},  {272, 1536, 128}, {2504, 4160, 0},  {4096, 3584, 128},
+                             {272, 1552, 256}, {272, 1600, 256}, {144, 1088, -1},  {20000, 4096, 0}};
+    for (WeightFormat format = FORMAT_BF16 + 1; format < FORMAT_COUNT; format++) {
+        Encoding usual = usual_encoding(format);
+        for (size_t r = 0; r < (pair->quick ? 6 : COUNT_OF(row_counts)); r++) {
+            int rows = row_counts[r];
+            if (pair->without_library && rows > MOST_SM80_TILED_TOKENS) continue;
+            check_weights(pair, rows, r % 2 ? 272 : 72, usual);
+            // The formats take turns with the shapes in a quick run, and with the largest in any.
+            for (size_t s = 0; s < (pair->quick ? 6 : COUNT_OF(shapes)); s++) {
+                if ((pair->quick || s + 1 == COUNT_OF(shapes)) && (r + s + format) % 3) continue;
+                Encoding encoding =
+                    shapes[s][2] < 0 || !usual.group_size ? usual : (Encoding){format, shapes[s][2]};
+                check_case(pair, (Case){rows, shapes[s][0], shapes[s][1], encoding,
+                                        .has_bias = shapes[s][0] % 8 == 0 && (r + s) % 2});
+            }
+        }
+    }
+}
+
+// Whatever the planner could choose, on this GPU or on one with other thresholds.
+void test_plans(Pair *pair) {
+    const int shapes[][3] = {{1, 272, 1608},   {13, 80, 2120},   {24, 496, 712},    {50, 208, 1096},
+                             {150, 496, 456},  {8, 1264, 8200},  {1, 272, 1600},    {7, 1264, 8256},
+                             {13, 80, 2112},   {24, 496, 704},   {35, 208, 1088},   {64, 1008, 3136},
+                             {64, 1008, 3080}, {200, 257, 1032}, {100, 1024, 2048}, {250, 528, 1088},
+                             {610, 4080, 1160}};
+    for (WeightFormat format = 0; format < FORMAT_COUNT; format++) {
+        for (size_t i = 0; i < (pair->quick ? 5 : COUNT_OF(shapes)); i++) {
+            check_case(pair, (Case){shapes[i][0], shapes[i][1], shapes[i][2], usual_encoding(format),
+                                    .has_bias = shapes[i][1] % 8 == 0 && (i + format) % 2,
+                                    .forced_plans = pair->quick ? 3 : 48});
         }
     }
 }

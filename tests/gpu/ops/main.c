@@ -14,10 +14,15 @@ int main(int argc, char **argv) {
     const struct {
         const char *name;
         void (*run)(Pair *pair);
-    } groups[] = {{"residual", test_residual_ops}, {"products", test_products},
-                  {"attention", test_attention},   {"sampling", test_sampling},
-                  {"fp8", test_fp8_products},      {"experts", test_experts},
-                  {"delta_net", test_delta_net},   {"mla", test_mla}};
+    } groups[] = {{"residual", test_residual_ops},
+                  {"gemm", test_gemms},
+                  {"attention", test_attention},
+                  {"sampling", test_sampling},
+                  {"formats", test_formats},
+                  {"plans", test_plans},
+                  {"moe", test_moe},
+                  {"delta_net", test_delta_net},
+                  {"mla", test_mla}};
     const WorkLimits limits = {.tokens = 2048,
                                .spans = 512,
                                .logit_rows = 160,
@@ -27,7 +32,7 @@ int main(int argc, char **argv) {
                                .kv_heads = 8,
                                .head_size = MAX_HEAD_SIZE,
                                .hidden_size = 7168,
-                               .has_fp8_weights = true,
+                               .has_quantized_weights = true,
                                .routing = {.count = MAX_EXPERTS, .chosen = MAX_CHOSEN_EXPERTS},
                                .delta_net = {.key_heads = 16, .group = 3},
                                .kv_lora_rank = 512,

@@ -1,32 +1,28 @@
 // MLA, over a cache whose unused slots hold NaN.
 #include "tests/gpu/ops/cramped.h"
+#include "tests/gpu/ops/weights.h"
 
 typedef struct {
     int heads, kv_lora_rank, rope_size, nope_size, value_size, q_lora_rank;
     int block_size;
-    int span; // of FP8 weights, or 0
+    Encoding encoding;
     bool fp8_cache;
 } MlaShape;
 
-// The same weights, as a GEMM with the identity shows them. The CPU would dequantize them again for every
-// head of every token, which takes minutes.
+// The same weights. The CPU would dequantise them again for every head of every token, which takes minutes.
 static Linear in_bf16(Pair *pair, Linear linear) {
-    if (linear.weight) return linear;
-    Device *cpu = pair->devices[CPU];
-    size_t inputs = linear.inputs, outputs = linear.outputs, count = outputs * inputs;
-    Bf16 *unit = NEW(Bf16, inputs * inputs), *transposed = NEW(Bf16, count),
-         *weight = cpu->ops->allocate(cpu, count * sizeof *weight);
-    for (size_t i = 0; i < inputs; i++) unit[i * inputs + i] = bf16_from_float(1);
-    cpu->ops->gemm(cpu, transposed, unit, linear.inputs, &linear);
-    for (size_t i = 0; i < count; i++) weight[i] = transposed[i % inputs * outputs + i / inputs];
-    free(unit);
-    free(transposed);
-    return (Linear){weight, .outputs = linear.outputs, .inputs = linear.inputs};
+    size_t inputs = linear.inputs, count = linear.outputs * inputs;
+    Bf16 *values = pair->devices[CPU]->ops->allocate(pair->devices[CPU], count * sizeof *values);
+    linear_read_rows(&linear, 0, linear.outputs, values);
+    for (size_t i = 0; i < count; i++)
+        values[i] = bf16_from_float(bf16_to_float(values[i]) * linear_row_scale(&linear, (int)(i / inputs)));
+    return (Linear){values, .outputs = linear.outputs, .inputs = linear.inputs};
 }
 
 static void check_mla(Pair *pair, const MlaShape *shape, const char *mix, const SpanShape *spans, int count) {
-    NAME_CASE(pair, "MLA, %s, %d heads, kv_lora_rank %d, blocks of %d, span %d, FP8 cache %d", mix,
-              shape->heads, shape->kv_lora_rank, shape->block_size, shape->span, shape->fp8_cache);
+    NAME_CASE(pair, "MLA, %s, %d heads, kv_lora_rank %d, blocks of %d, %s, FP8 cache %d", mix, shape->heads,
+              shape->kv_lora_rank, shape->block_size, format_traits(shape->encoding.format).name,
+              shape->fp8_cache);
     TwinBatch batch = twin_batch(pair, spans, count, shape->block_size, 1);
     size_t tokens = batch.on[CPU].token_count;
     int cached = shape->kv_lora_rank + shape->rope_size, query_size = shape->nope_size + shape->rope_size,
@@ -37,12 +33,12 @@ static void check_mla(Pair *pair, const MlaShape *shape, const char *mix, const 
     Twin frequencies = twin_random_floats(pair, shape->rope_size / 2, 1),
          gain = twin_random_bf16(pair, shape->kv_lora_rank, 0.6F, 0.3F);
     TwinLinear kv_up = twin_linear(pair, shape->heads * (shape->nope_size + shape->value_size),
-                                   shape->kv_lora_rank, false, shape->span),
+                                   shape->kv_lora_rank, false, shape->encoding),
                query_up = {0};
     kv_up.on[CPU] = in_bf16(pair, kv_up.on[CPU]);
     Twin query_gain = {0};
     if (shape->q_lora_rank) {
-        query_up = twin_linear(pair, all_queries, shape->q_lora_rank, false, shape->span);
+        query_up = twin_linear(pair, all_queries, shape->q_lora_rank, false, shape->encoding);
         query_gain = twin_random_bf16(pair, shape->q_lora_rank, 0.7F, 0.3F);
     }
     Twin queries = twin_new(pair, tokens * all_queries, sizeof(Bf16)),
@@ -77,7 +73,7 @@ static void check_mla(Pair *pair, const MlaShape *shape, const char *mix, const 
 
 // There is room to expand about 900 positions, so the last span stays absorbed.
 static void check_cramped(Pair *pair) {
-    const MlaShape shape = {2, 64, 64, 128, 128, 0, 8, .span = 64};
+    const MlaShape shape = {2, 64, 64, 128, 128, 0, 8, .encoding = {FORMAT_BF12, 0}};
     const SpanShape spans[] = {{1, 40}, {192, 500}, {3, 9}, {192, 600}};
     Pair cramped = cramped_pair(
         pair, &(WorkLimits){.tokens = 450, .spans = 4, .heads = 2, .head_size = 64, .kv_lora_rank = 64});
@@ -90,11 +86,11 @@ void test_mla(Pair *pair) {
     const MlaShape shapes[] = {
         {3, 512, 64, 128, 128, 0, .block_size = 16},
         {17, 40, 16, 24, 40, 48, .block_size = 1},
-        {2, 144, 256, 136, 136, 272, 64, .span = 128},
-        {4, 512, 64, 16, 8, 8, 16, 8, .fp8_cache = true},
-        {33, 72, 16, 8, 24, 0, 2, .fp8_cache = true},
-        {16, 512, 64, 128, 128, 1536, 16, .span = 128}, // an eighth of DeepSeek-R1
-        {64, 512, 64, 128, 128, 1536, 32, 128, .fp8_cache = true},
+        {2, 144, 256, 136, 136, 272, 64, .encoding = {FORMAT_FP8, 128}},
+        {4, 512, 64, 16, 8, 8, 16, {FORMAT_INT4, 32}, .fp8_cache = true},
+        {33, 72, 16, 8, 24, 0, 2, {FORMAT_FP4, 16}, .fp8_cache = true},
+        {16, 512, 64, 128, 128, 1536, 16, .encoding = {FORMAT_FP8, 128}}, // an eighth of DeepSeek-R1
+        {64, 512, 64, 128, 128, 1536, 32, {FORMAT_FP8, 128}, .fp8_cache = true},
     };
     const SpanShape first_token[] = {{1, 1}}, padding[] = {{1, 0}, {1, 0}}, one_stream[] = {{1, 1025}},
                     long_stream[] = {{1, 20001}};

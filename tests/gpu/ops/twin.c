@@ -2,7 +2,7 @@
 
 #include "base/clock.h"
 
-enum { GUARD = 256, POISON = 0xff, STAGING_BYTES = 128 << 20 };
+enum { GUARD = 256, POISON = 0xff, STAGING_BYTES = 192 << 20 };
 
 static char *staging(Pair *pair, size_t bytes) {
     static Device *owner;
@@ -25,6 +25,18 @@ void twin_upload(Pair *pair, Twin twin) {
     size_t bytes = twin.bytes + 2 * GUARD;
     char *host = memcpy(staging(pair, bytes), (char *)twin.on[CPU] - GUARD, bytes);
     copy_and_wait(pair, (char *)twin.on[GPU] - GUARD, host, bytes);
+}
+
+void twin_overwrite(Pair *pair, Twin twin, const void *values) {
+    if (twin.bytes == 0) return;
+    char *host = staging(pair, twin.bytes);
+    copy_and_wait(pair, twin.on[GPU],
+                  values ? memcpy(host, values, twin.bytes) : memset(host, POISON, twin.bytes), twin.bytes);
+}
+
+void *twin_start_of_memory(Pair *pair, Side side) {
+    staging(pair, 0); // which must outlive the release
+    return pair->devices[side]->ops->allocate(pair->devices[side], 1);
 }
 
 const void *twin_download(Pair *pair, Twin twin) {
@@ -85,8 +97,7 @@ void twins_arrive_late(Pair *pair, const Twin *twins, int count) {
         table[i] = twin_new(pair, twins[i].bytes, 1);
         memcpy(table[i].on[CPU], twin_download(pair, twins[i]), twins[i].bytes);
         twin_upload(pair, table[i]);
-        copy_and_wait(pair, twins[i].on[GPU], memset(staging(pair, twins[i].bytes), POISON, twins[i].bytes),
-                      twins[i].bytes);
+        twin_overwrite(pair, twins[i], NULL);
     }
     Batch batch = {.token_count = 1, .tokens = numbers.on[GPU], .slots = (int32_t *)numbers.on[GPU] + 1};
     float *unused[MOST];
@@ -94,8 +105,8 @@ void twins_arrive_late(Pair *pair, const Twin *twins, int count) {
     for (int i = 0; i < count; i++) {
         Residual residual = {unused[i], .rows = 1, .hidden_size = (int)(twins[i].bytes / sizeof(Bf16))};
         CHECK(unused[i], "%s", pair->name);
-        gpu->ops->embed(gpu, twins[i].on[GPU], &residual, &(Linear){table[i].on[GPU], .outputs = 1}, 0,
-                        &batch);
+        gpu->ops->embed(gpu, twins[i].on[GPU], &residual,
+                        &(Linear){table[i].on[GPU], .outputs = 1, .inputs = residual.hidden_size}, 0, &batch);
     }
 }
 
@@ -128,43 +139,14 @@ TwinResidual twin_residual(Pair *pair, int rows, int width) {
                              .normed = twin_random_bf16(pair, (size_t)rows * width, 0, 1.7F)};
     bool zero_centred = random_next(&pair->random) % 2;
     Twin gain = twin_random_bf16(pair, width, !zero_centred, 0.5F);
+    Twin squares = twin_new(pair, (size_t)MIN(rows, MOST_DEFERRED_ROWS) * MAX_SQUARE_PARTS, sizeof(float));
     for (Side side = CPU; side <= GPU; side++) {
         residual.on[side] = (Residual){residual.values.on[side], residual.normed.on[side], .rows = rows,
-                                       .hidden_size = width};
+                                       .squares = squares.on[side], .hidden_size = width};
         residual.norms[side] = (RmsNorm){gain.on[side], 0.25F,
                                          zero_centred}; // an epsilon large enough to show if it is left out
     }
     return residual;
-}
-
-TwinLinear twin_linear(Pair *pair, int outputs, int inputs, bool has_bias, int span) {
-    size_t count = (size_t)outputs * inputs;
-    float spread = sqrtf(3.0F / (float)inputs);
-    Twin weight = {0}, values = {0}, scales = {0};
-    if (span) {
-        values = twin_new(pair, count, sizeof(Fp8));
-        scales = twin_new(pair, (size_t)ROUND_UP(outputs, SCALED_TOGETHER) * CEIL_DIV(inputs, span),
-                          sizeof(float));
-        uint64_t seed = random_next(&pair->random);
-        for (size_t i = 0; i < count; i++)
-            ((Fp8 *)values.on[CPU])[i] = fp8_from_float(dummy_weight(seed, i, 0, FP8_MAX));
-        for (size_t i = 0; i < scales.bytes / sizeof(float); i++)
-            ((float *)scales.on[CPU])[i] =
-                ldexpf((float)random_between(&pair->random, 4, 15), ilogbf(spread / FP8_MAX) - 3);
-        twin_upload(pair, values);
-        twin_upload(pair, scales);
-    } else {
-        weight = twin_random_bf16(pair, count, 0, spread);
-    }
-    Twin bias = has_bias ? twin_random_bf16(pair, outputs, 0, 1) : (Twin){0};
-    TwinLinear linear;
-    for (Side side = CPU; side <= GPU; side++)
-        linear.on[side] = (Linear){weight.on[side],
-                                   bias.on[side],
-                                   outputs,
-                                   inputs,
-                                   {values.on[side], scales.on[side], .span = span}};
-    return linear;
 }
 
 static int32_t *shuffled(Random *random, int count) {

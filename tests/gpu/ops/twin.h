@@ -32,6 +32,10 @@ Twin twin_random_bf16(Pair *pair, size_t count, float center, float spread);
 Twin twin_random_floats(Pair *pair, size_t count, float spread);
 // Copies the CPU's side to the GPU's.
 void twin_upload(Pair *pair, Twin twin);
+// Sets only the GPU's side: to these values, or with NULL to NaN.
+void twin_overwrite(Pair *pair, Twin twin, const void *values);
+// For `release`, which then frees all later twins.
+void *twin_start_of_memory(Pair *pair, Side side);
 // The GPU's side, once its guards are seen whole. Valid until the next call of a twin function.
 const void *twin_download(Pair *pair, Twin twin);
 
@@ -56,14 +60,6 @@ typedef struct {
 } TwinResidual;
 
 TwinResidual twin_residual(Pair *pair, int rows, int width);
-
-typedef struct {
-    Linear on[2];
-} TwinLinear;
-
-// It about keeps the variance of its inputs. With a span it is in FP8, and its scales have four bits, so that
-// bf16 holds each weight exactly.
-TwinLinear twin_linear(Pair *pair, int outputs, int inputs, bool has_bias, int span);
 
 // A batch whose sequences lie in scattered blocks. A length of 0 makes a padding span.
 typedef struct {
@@ -90,9 +86,10 @@ TwinCache twin_cache(Pair *pair, const TwinBatch *twins, int pages, int size, bo
 void check_cache(Pair *pair, const TwinCache *cache);
 
 void test_residual_ops(Pair *pair);
-void test_products(Pair *pair);
-void test_fp8_products(Pair *pair);
-void test_experts(Pair *pair);
+void test_gemms(Pair *pair);
+void test_formats(Pair *pair);
+void test_plans(Pair *pair);
+void test_moe(Pair *pair);
 void test_delta_net(Pair *pair);
 void test_mla(Pair *pair);
 void test_attention(Pair *pair);

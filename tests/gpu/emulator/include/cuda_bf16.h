@@ -1,7 +1,7 @@
 // Stands in for CUDA's header of this name.
 #pragma once
 
-#include "kernels/bf16.h"
+#include "kernels/formats/bf16.h"
 
 inline Bf16 __float2bfloat16(float value) {
     return bf16_from_float(value);

@@ -34,8 +34,14 @@ using cudaIpcMemHandle_t = void *;
 // A GPU with dependent launch, but no clusters.
 struct cudaDeviceProp {
     char name[256] = "the emulator";
-    int major = 9, minor = 0, clusterLaunch = 0, multiProcessorCount = emulator::multiprocessors();
+    int major = 9, minor = 0, clusterLaunch = 0, memoryBusWidth = 1024,
+        multiProcessorCount = emulator::multiprocessors();
 };
+enum cudaDeviceAttr { cudaDevAttrMemoryClockRate };
+inline cudaError_t cudaDeviceGetAttribute(int *kilohertz, cudaDeviceAttr, int) {
+    *kilohertz = 1000000;
+    return cudaSuccess;
+}
 struct cudaFuncAttributes {
     int ptxVersion = 90;
 };

@@ -17,23 +17,10 @@ inline uint32_t pack(float first, float second) {
 }
 
 inline uint32_t pack_fp16(float first, float second) {
-    return emulator::narrow_fp16(first) | (uint32_t)emulator::narrow_fp16(second) << 16;
+    return emulator::fp16_from_float(first) | (uint32_t)emulator::fp16_from_float(second) << 16;
 }
 
-using emulator::widen_fp16;
-
-inline uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
-    auto of = [&](int shift) {
-        return fmaf(bf16_to_float(a >> shift), bf16_to_float(b >> shift), bf16_to_float(c >> shift));
-    };
-    return pack(of(0), of(16));
-}
-
-template <int FIRST, int SECOND = FIRST + 1>
-uint32_t extend_bytes(uint32_t four) {
-    auto of = [&](int byte) { return (uint32_t)(uint16_t)(int8_t)(four >> 8 * byte); };
-    return of(FIRST) | of(SECOND) << 16;
-}
+using emulator::fp16_to_float;
 
 inline uint32_t two_in_fp8(float first, float second) {
     return fp8_from_float(first) | fp8_from_float(second) << 8;
@@ -49,8 +36,8 @@ inline uint32_t shared_address(const void *pointer) {
 
 enum class Reuse { LIKELY, NONE };
 
-inline void cp_async_16(uint4 *to, const void *from, bool valid, Reuse = Reuse::LIKELY) {
-    emulator::start_copy(to, valid ? from : nullptr, sizeof *to);
+inline void cp_async_16(uint4 *to, const void *from, bool valid, Reuse = Reuse::LIKELY, int further = 0) {
+    emulator::start_copy(to + further, valid ? from : nullptr, sizeof *to);
 }
 
 inline void cp_async_4(void *to, const void *from, bool valid) {
@@ -62,6 +49,10 @@ using emulator::cp_async_commit;
 template <int PENDING>
 void cp_async_wait() {
     emulator::land_copies(PENDING);
+}
+
+inline uint4 load_shared(const uint4 *from) {
+    return *from;
 }
 
 inline uint4 ldmatrix(const uint4 *row) {
@@ -80,6 +71,11 @@ void mma(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
 
 inline uint4 load_streaming(const void *from) {
     return *(const uint4 *)from;
+}
+
+template <typename Value>
+void store_if(bool wanted, void *to, Value value) {
+    if (wanted) *(Value *)to = value;
 }
 
 inline void post(uint4 *to, uint4 v) {

@@ -1,0 +1,231 @@
+// Sharing out a device's memory, in a real start and in a dry run.
+#include "base/log.h"
+#include "base/machine.h"
+#include "base/numbers.h"
+#include "engine/worker/budget.h"
+#include "engine/worker/runner_state.h"
+#include "kernels/dry_run/device.h"
+
+static Results claim_results(Claim *claim, void *(*take)(Claim *, size_t, size_t), const StepSize *largest) {
+    return (Results){
+        .drawn = take(claim, largest->draws, sizeof(int32_t)),
+        .drawn_scores = take(claim, largest->draws, sizeof(Score)),
+        .prompt_scores = take(claim, largest->scored, sizeof(Score)),
+    };
+}
+
+static void claim_biases_and_masks(Runner *runner, Claim *claim, const EngineLimits *limits) {
+    size_t mask_bytes = mask_words(limits->vocabulary) * sizeof(uint32_t);
+    runner->bias_room = limits->bias_room;
+    runner->mask_rows = limits->mask_rows;
+    runner->biases = claim_memory(claim, limits->bias_room, sizeof(TokenBias));
+    runner->masks = claim_memory(claim, limits->mask_rows, mask_bytes);
+    for (int i = 0; i < STEPS_A_RANK; i++) {
+        runner->flights[i].new_biases = claim_staging(claim, limits->bias_room, sizeof(TokenBias));
+        runner->flights[i].new_masks = claim_staging(claim, runner->largest.draws, mask_bytes);
+    }
+}
+
+// This rank's share of its device, or the least share that any rank has. No rank allocates meanwhile.
+static void measure_memory(const Runner *runner, size_t *available, size_t *total) {
+    const Peers *peers = &runner->peers;
+    rank_group_barrier(&peers->group);
+    runner->device->ops->memory(runner->device, available, total);
+    *available = rank_group_min(&peers->group, *available / peers->ranks_on_device);
+    *total = rank_group_min(&peers->group, *total / peers->all_ranks_on_device);
+}
+
+// Takes the memory whose size follows from the largest step, and notes it in the budget.
+static bool claim_workspace(Runner *runner, const EngineLimits *limits, Budget *budget, Error *error) {
+    Device *device = runner->device;
+    int tokens = limits->max_num_batched_tokens, spans = MIN(limits->max_num_seqs, tokens);
+    runner->largest = (StepSize){.tokens = tokens, .spans = spans, .draws = spans, .scored = tokens};
+    WorkLimits work = {.tokens = tokens, .spans = spans, .logit_rows = MIN(tokens, LOGIT_ROWS)};
+    Claim claim = {.device = device};
+    runner->first_allocation = claim_memory(&claim, 1, 1);
+    model_claim_activations(runner->model, &claim, &work);
+    runner->logits = claim_memory(&claim, (size_t)work.logit_rows * work.vocabulary, sizeof(float));
+    runner->results = claim_results(&claim, claim_memory, &runner->largest);
+    claim_biases_and_masks(runner, &claim, limits);
+    if (claim.failed || claim.bytes > budget->available) {
+        return error_set(
+            error,
+            "steps of %d tokens need %.2f GiB, but %s has %.2f GiB free: lower --max-num-batched-tokens",
+            tokens, (double)claim.bytes / GIB, device->name, (double)budget->available / GIB);
+    }
+
+    size_t before, after, total;
+    measure_memory(runner, &before, &total);
+    if (!device->ops->reserve(device, &work, error)) return false;
+    measure_memory(runner, &after, &total);
+    budget->workspace =
+        rank_group_max(&runner->peers.group, claim.bytes + (before > after ? before - after : 0));
+    return true;
+}
+
+// Takes the memory whose size follows from the number of blocks and the longest sequence.
+static bool claim_cache(Runner *runner, const EngineLimits *limits, Error *error) {
+    Claim claim = {.device = runner->device};
+    size_t tokens = (size_t)limits->block_count * limits->block_size;
+    model_claim_cache(runner->model, &claim, tokens);
+    model_claim_states(runner->model, &claim, limits->state_count);
+    runner->largest.has_states = limits->state_count > 0;
+    runner->history = claim_memory(&claim, tokens, sizeof(int32_t));
+
+    runner->block_size = limits->block_size;
+    runner->largest.blocks =
+        (size_t)runner->largest.spans * CEIL_DIV(limits->max_model_len, limits->block_size);
+    size_t step_bytes = step_lay_out(NULL, runner->largest).bytes;
+    runner->buffer = claim_memory(&claim, 1, step_bytes);
+    for (int i = 0; i < STEPS_A_RANK; i++) {
+        runner->flights[i].buffer = claim_staging(&claim, 1, step_bytes);
+        runner->flights[i].results = claim_results(&claim, claim_staging, &runner->largest);
+        if (runner->pools)
+            runner->flights[i].embeddings = claim_staging(&claim, runner->largest.draws,
+                                                          runner->model->config.hidden_size * sizeof(Bf16));
+    }
+    return !claim.failed ||
+           error_set(error,
+                     "%s has no room for a KV cache of %.2f GiB: lower --gpu-memory-utilization or "
+                     "--num-gpu-blocks-override",
+                     runner->device->name, (double)claim.bytes / GIB);
+}
+
+Model *runner_open_model(const EngineOptions *options, int rank, Error *error) {
+    int size = options->layout.tensor_size;
+    Place place = {rank % size, size, options->expert_parallel, rank / size, options->layout.stages};
+    Model *model = model_open(options->model_folder, options->hf_overrides, place, error);
+    if (!model) return NULL;
+    model_use_fp8(model, options->fp8_weights, options->fp8_cache);
+    if (options->runner == RUNNER_POOLING) model_drop_lm_head(model);
+    const Rope *rope = &model->config.rope;
+    if (!rope->is_dynamic || options->max_model_len <= rope->max_length) return model;
+    error_set(error, "--max-model-len is %d, but dynamic RoPE is supported only within the trained %d tokens",
+              options->max_model_len, rope->max_length);
+    model_close(model);
+    return NULL;
+}
+
+// Raises the budget to what this shard needs.
+static void count_shard(Budget *budget, const Model *model) {
+    for (int packs = 0; packs < 2; packs++) {
+        weights_choose_formats(&model->weights, packs);
+        size_t *most = packs ? &budget->packed_weights : &budget->unpacked_weights;
+        size_t bytes = weights_bytes(&model->weights);
+        *most = MAX(*most, bytes);
+    }
+    budget->cache_a_token = MAX(budget->cache_a_token, model_cache_bytes_a_token(model) + sizeof(int32_t));
+    budget->state_bytes = MAX(budget->state_bytes, model_state_bytes(model));
+}
+
+void runner_release_memory(Runner *runner) {
+    runner->device->ops->release(runner->device, runner->first_allocation);
+    runner->graphs.count = 0;
+}
+
+// The GPU's scratch depends on the formats, so they come first.
+static bool choose_formats_and_workspace(Runner *runner, const EngineOptions *options, bool packs,
+                                         Budget *budget, EngineLimits *limits, Error *error) {
+    const Routing *routing = &runner->model->config.experts.routing;
+    *limits = (EngineLimits){runner->model->config.vocabulary,
+                             .sparsity = routing->count / MAX(routing->chosen, 1), .packs_bf16 = packs};
+    weights_choose_formats(&runner->model->weights, packs);
+    budget->weights = packs ? budget->packed_weights : budget->unpacked_weights;
+    budget_choose_batch(budget, options, limits);
+    return claim_workspace(runner, limits, budget, error);
+}
+
+// Every rank budgets for the most that any needs, and so comes to the same limits. The budget starts as zero,
+// or has counted other shards.
+static bool make_budget(Runner *runner, const EngineOptions *options, Budget *budget, EngineLimits *limits,
+                        Error *error) {
+    const Device *device = runner->device;
+    const RankGroup *group = &runner->peers.group;
+    count_shard(budget, runner->model);
+    budget->packed_weights = rank_group_max(group, budget->packed_weights);
+    budget->unpacked_weights = rank_group_max(group, budget->unpacked_weights);
+    budget->cache_a_token = rank_group_max(group, budget->cache_a_token);
+    budget->state_bytes = rank_group_max(group, budget->state_bytes);
+    budget->device_name = device->name;
+    budget->is_gpu = device->is_gpu;
+    budget->is_hopper = rank_group_min(group, device->is_hopper);
+    budget->ranks_on_device = runner->peers.all_ranks_on_device;
+    budget->longest_sequence = runner->model->config.rope.max_length;
+    measure_memory(runner, &budget->available, &budget->total);
+    budget->available = MIN(budget->available, budget->total); // other engines may be yet to take theirs
+    bool packs = budget_packs(budget, options);
+    if (!choose_formats_and_workspace(runner, options, packs, budget, limits, error)) return false;
+    if (budget_choose_cache(budget, options, limits, error)) return true;
+    if (packs || !budget_packs_to_fit(budget, options)) return false;
+    runner_release_memory(runner);
+    return choose_formats_and_workspace(runner, options, true, budget, limits, error) &&
+           budget_choose_cache(budget, options, limits, error);
+}
+
+// Counts each stage's first rank, which holds the most, and stands for the last of them with no peers to wait
+// for. The caller closes its model, if any.
+static Runner runner_for_dry_run(DryRunDevice *dry, const EngineOptions *options, Budget *budget,
+                                 Error *error) {
+    int sharing = dry->device.is_gpu ? 1 : ranks_in_all(options->layout);
+    Runner runner = {&dry->device, .peers = {{.rank_count = 1}, .ranks_on_device = sharing, sharing}};
+    *budget = (Budget){0};
+    for (int rank = 0; rank < ranks_of_engine(options->layout); rank += options->layout.tensor_size) {
+        model_close(runner.model);
+        runner.model = runner_open_model(options, rank, error);
+        if (!runner.model) break;
+        count_shard(budget, runner.model);
+    }
+    return runner;
+}
+
+// Ends the complaint about a budget with the fewest GPUs of its kind that would do. Returns false.
+static bool suggest_ranks(const Budget *refused, EngineOptions options, Error *error) {
+    if (!refused->is_gpu || options.promised.block_count) return false;
+    int *size = &options.layout.tensor_size;
+    for (int given = *size; ranks_of_engine(options.layout) <= MAX_GPUS; ++*size) {
+        DryRunDevice dry = dry_run_device(refused->device_name, true, refused->available, refused->total);
+        dry.device.is_hopper = refused->is_hopper;
+        Error ignored;
+        Budget budget;
+        EngineLimits limits;
+        Runner runner = runner_for_dry_run(&dry, &options, &budget, &ignored);
+        bool fits = runner.model && make_budget(&runner, &options, &budget, &limits, &ignored);
+        model_close(runner.model);
+        if (fits && *size == given) return false; // so the trouble is not one of room
+        if (fits) return error_set(error, "%s; it would fit with -tp %d", error->message, *size);
+    }
+    return refused->weights > refused->available &&
+           error_set(error, "%s; no -tp would do on such GPUs, but a larger -pp may", error->message);
+}
+
+static bool settle_budget(Runner *runner, const EngineOptions *options, Budget *budget, EngineLimits *limits,
+                          Error *error) {
+    if (!make_budget(runner, options, budget, limits, error)) return suggest_ranks(budget, *options, error);
+    if (runner->peers.group.rank > 0) return true;
+    weights_log_widened(&runner->model->weights);
+    budget_log(budget, options, limits);
+    return true;
+}
+
+bool runner_dry_run(const EngineOptions *options, size_t memory, bool is_hopper, Error *error) {
+    bool is_gpu = options->device.kind != DEVICE_CPU;
+    size_t total = memory, available = memory - (is_gpu ? MIN(memory, CUDA_CONTEXT_BYTES) : 0);
+    if (!memory) machine_memory(&available, &total);
+    DryRunDevice dry = dry_run_device(is_gpu ? "the GPU" : "the CPU", is_gpu, available, total);
+    dry.device.is_hopper = is_gpu && is_hopper;
+    Budget budget;
+    Runner runner = runner_for_dry_run(&dry, options, &budget, error);
+    Error lack;
+    if (is_gpu && runner.model && !model_check_device(runner.model, runner.device, &lack))
+        log_warning("%s", lack.message);
+    EngineLimits limits;
+    bool fits = runner.model && settle_budget(&runner, options, &budget, &limits, error);
+    model_close(runner.model);
+    return fits;
+}
+
+bool runner_take_memory(Runner *runner, const EngineOptions *options, EngineLimits *limits, Error *error) {
+    return settle_budget(runner, options, &(Budget){0}, limits, error) &&
+           claim_cache(runner, limits, error) &&
+           weights_place(&runner->model->weights, runner->device, error);
+}

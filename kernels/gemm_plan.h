@@ -1,0 +1,136 @@
+// Chooses the kernel and the tiling of every GEMM and MoE on a GPU. It is a pure function of the shape and of
+// the GPU's traits, and it holds all the thresholds: kernels only carry out a plan. See docs/kernels.md.
+#pragma once
+
+#include "kernels/formats/linear.h"
+
+typedef struct {
+    int multiprocessors;
+    int peak_gb_per_s; // of its memory
+    bool is_hopper;    // it has TMA, wgmma and room for two blocks of HOPPER_SLOT_BYTES on a multiprocessor
+} GpuTraits;
+
+typedef enum { EPILOGUE_STORE, EPILOGUE_STORE_FP32, EPILOGUE_SWIGLU, EPILOGUE_ADD_RMSNORM } Epilogue;
+
+typedef struct {
+    int tokens, outputs, inputs;
+    WeightFormat format;
+    Epilogue epilogue;
+    bool allows_w8a8;
+    bool finishes_rmsnorm; // its input has a deferred norm, which cuBLASLt cannot finish
+    bool can_dequantize;   // the scratch has room for the matrix in bf16
+} GemmShape;
+
+typedef enum { GEMM_SKINNY_SM80, GEMM_SKINNY_SM90, GEMM_TILED_SM80, GEMM_TILED_SM90, GEMM_CUBLAS } GemmKernel;
+
+SHARED_INLINE bool is_skinny(GemmKernel kernel) {
+    return kernel == GEMM_SKINNY_SM80 || kernel == GEMM_SKINNY_SM90;
+}
+
+typedef struct {
+    GemmKernel kernel; // cuBLASLt has nothing more to choose, and other formats are dequantised for it
+    int tile_tokens, tile_outputs, split_k;
+
+    // The skinny kernels.
+    int k_warps; // that share a strip's inputs
+    int stages;  // of its ring
+
+    // The tiled kernel for sm_90.
+    bool multicasts; // pairs of blocks share their tokens
+    bool w8a8;
+} GemmPlan;
+
+enum {
+    SKINNY_TOKENS = 64,      // in a tile
+    SM90_SKINNY_TOKENS = 32, // beyond which wgmma is faster
+    MOST_SKINNY_TOKENS = 256,
+    SKINNY_OUTPUTS = 256,
+    MOST_SPLITS = 8,
+    MOST_STAGES = 8,
+    SM80_TILE_OUTPUTS = 128,
+    NARROW_TILE = 32, // tokens
+    WIDE_TILE = 128,
+    SM90_TILE_AREA = 256 * 128,
+
+    PORTABLE_SHARED_BYTES = 99 << 10, // the most that sm_86 and sm_120 give a block
+    HOPPER_SLOT_BYTES = 112 << 10,
+    MESSAGE_BYTES = 64 << 10,     // of scratch for each multiprocessor, in which blocks exchange partial sums
+    SPLIT_SUMS_BYTES = 32 << 20,  // of scratch for the tiled kernels' partial sums
+    MOST_SM80_TILED_TOKENS = 384, // with no more in a step, it never pays to dequantise for cuBLASLt
+};
+
+// How many strips a warp of the skinny kernel takes, and how many units of each in a stage.
+CONSTANT_FUNCTION int skinny_warp_strips(int tile_tokens) {
+    return tile_tokens > 16 ? 2 : 1;
+}
+
+CONSTANT_FUNCTION int skinny_depth(WeightFormat format, int tile_tokens) {
+    return format_traits(format).scale_bytes && tile_tokens <= 16 ? 2 : 1;
+}
+
+CONSTANT_FUNCTION int skinny_most_warps(int tile_tokens) {
+    return 16 / skinny_warp_strips(tile_tokens);
+}
+
+// What follows from a skinny plan. Its shared memory holds the epilogue's operands, and then the ring.
+typedef struct {
+    int warps, blocks; // the kernel for sm_90 has one more warp, which loads
+    int token_tiles;
+    int token_rows;       // that a stage has room for
+    int stage_units;      // of a strip
+    int all_steps, steps; // stages that a tile takes, and that a block takes at most
+    int token_bytes;      // at the start of a stage
+    int operand_bytes, stage_bytes, shared_bytes;
+} SkinnyLayout;
+
+enum { SKINNY_CONSTANT_BYTES = 8 * SKINNY_OUTPUTS + 4 * SKINNY_TOKENS + 16 * MOST_STAGES, SUMS_PADDING = 4 };
+
+SHARED_INLINE int gemm_units(const GemmShape *shape) {
+    return CEIL_DIV(shape->inputs, UNIT_INPUTS);
+}
+
+SHARED_INLINE int gemm_tiles(const GemmShape *shape, const GemmPlan *plan) {
+    return CEIL_DIV(shape->tokens, plan->tile_tokens) * CEIL_DIV(shape->outputs, plan->tile_outputs);
+}
+
+SkinnyLayout skinny_layout(const GemmShape *shape, const GemmPlan *plan);
+
+bool linear_allows_w8a8(const Linear *linear);
+
+enum { MOST_GEMM_CANDIDATES = 2048 };
+
+// Every plan that is worth considering for the shape, for the planner, its tests and its benchmark.
+int gemm_candidates(const GemmShape *shape, GpuTraits gpu, GemmPlan *plans);
+// In microseconds, and roughly. The planner takes the candidate for which it is least.
+double gemm_estimate(const GemmShape *shape, GpuTraits gpu, const GemmPlan *plan);
+GemmPlan gemm_plan(const GemmShape *shape, GpuTraits gpu);
+
+// Planning takes longer than a small GEMM does, and a model's layers repeat the same few shapes. It starts as
+// zeros, and serves one GPU.
+enum { CACHED_GEMM_PLANS = 32 };
+typedef struct {
+    GemmShape shapes[CACHED_GEMM_PLANS];
+    GemmPlan plans[CACHED_GEMM_PLANS];
+    unsigned misses;
+} GemmPlanCache;
+
+GemmPlan gemm_plan_cached(GemmPlanCache *cache, const GemmShape *shape, GpuTraits gpu);
+
+enum { GEMM_PLAN_TEXT = 96 };
+const char *gemm_plan_describe(const GemmPlan *plan, char *text);
+
+typedef struct {
+    int tokens, experts, chosen, held;
+    bool has_whole_strips; // in every matrix that is in bf16
+    bool allows_w8a8;      // every matrix does
+} MoeShape;
+
+typedef struct {
+    bool tries_fused_decode; // if that kernel has no room for the shape, the rest applies
+    GemmPlan grouped;        // one of the tiled kernels
+    int most_groups;         // of tile_tokens, under the worst routing
+} MoePlan;
+
+MoePlan moe_plan(const MoeShape *shape, GpuTraits gpu);
+// How many tiles of a grouped GEMM one task takes.
+int moe_tiles_a_task(const GemmPlan *plan, GpuTraits gpu, int groups, int outputs, int inputs);
