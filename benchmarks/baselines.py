@@ -92,5 +92,10 @@ def free_memory() -> None:
     torch.cuda.empty_cache()
 
 
+def bf16_bits() -> int:
+    """What lockstep holds a bf16 weight in by default, on this GPU."""
+    return 12 if torch.cuda.get_device_capability() == (9, 0) else 16
+
+
 def card() -> str:
     return torch.cuda.get_device_name()

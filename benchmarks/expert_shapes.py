@@ -18,7 +18,7 @@ class ExpertShape:
     spare_ms: float  # what one stream may take beyond the memory floor, in each layer
     value_size: int = 0  # of a head, where it differs from that of its key
     state_bytes: int = 0  # of a sequence
-    weight_size: int = VALUE_BYTES  # in bytes; routers and the head are always in bf16
+    is_fp8: bool = False  # but for the routers and the head
 
     def weights_with(self, experts: float) -> float:
         each = 3 * self.shape.width * self.shape.mlp_width
@@ -27,12 +27,12 @@ class ExpertShape:
     def active_weights(self) -> float:
         return self.weights_with(self.chosen)
 
-    def step_bytes(self, streams: int, context: int) -> float:
-        """If streams choose at random. Recurrent state is both read and written."""
+    def step_bytes(self, streams: int, context: int, bf16_bits: int) -> float:
+        """If streams choose at random. Routers are not packed. Recurrent state is read and written."""
         shape, touched = self.shape, self.experts * (1 - (1 - self.chosen / self.experts) ** streams)
-        tables = VALUE_BYTES * shape.width * (shape.vocabulary + shape.layers * self.experts)
+        tables = shape.width * (bf16_bits / 8 * shape.vocabulary + VALUE_BYTES * shape.layers * self.experts)
         stream = VALUE_BYTES * context * self.attention_layers * self.cached_values + 2 * self.state_bytes
-        return self.weight_size * self.weights_with(touched) + tables + streams * stream
+        return (1 if self.is_fp8 else bf16_bits / 8) * self.weights_with(touched) + tables + streams * stream
 
     def with_settings(self, count_key: str, **settings: object) -> "ExpertShape":
         settings |= {
@@ -75,7 +75,7 @@ EXPERT_SHAPES = {
         cached_values=576,
         spare_ms=0.035,
         value_size=128,
-        weight_size=1,
+        is_fp8=True,
     ).with_settings(
         "n_routed_experts",
         model_type="deepseek_v3",

@@ -109,7 +109,9 @@ def main() -> None:
     parser.add_argument("folders", nargs="+", type=Path, help="each with a model's config.json")
     parser.add_argument("--formats", nargs="+", default=["bf12"], help="as gemm_speed names them")
     parser.add_argument("--sample", type=int, help="time only so many of the matrices")
-    parser.add_argument("--within", default="1.5", help="force plans estimated at up to so many times the best")
+    parser.add_argument(
+        "--within", default="1.5", help="force plans estimated at up to so many times the best"
+    )
     parser.add_argument("--most", type=int, default=30, help="cliffs to print")
     parser.add_argument("--timings", type=Path, help="write every plan's time to this file")
     options = parser.parse_args()

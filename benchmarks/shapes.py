@@ -31,10 +31,10 @@ class Shape:
             (self.width, self.mlp_width),
         ]
 
-    def weight_bytes(self) -> int:
+    def weight_bytes(self, bits: float, head_bits: float) -> float:
         """What one step reads."""
         layer = sum(map(math.prod, self.matrices()))
-        return VALUE_BYTES * (self.layers * layer + self.vocabulary * self.width)
+        return (bits * self.layers * layer + head_bits * self.vocabulary * self.width) / 8
 
     def cache_bytes(self, tokens: int) -> int:
         return VALUE_BYTES * self.layers * tokens * 2 * self.kv_heads * self.head_size

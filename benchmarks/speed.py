@@ -24,10 +24,10 @@ from serving import (
     serve_random_weights,
     step_ms,
 )
-from shapes import LARGE, SHAPES, SMALL, SMALLEST, VALUE_BYTES
+from shapes import LARGE, SHAPES, SMALL, SMALLEST
 from steps import CONTEXT, Steps
 
-GROUPS = ("decode", "prefill", "idle", "attention", "start", "features", "experts", "fp8", "corners")
+GROUPS = ("decode", "prefill", "idle", "attention", "start", "features", "experts", "fp8", "4-bit", "corners")
 RECORD = {
     "type": "object",
     "properties": {
@@ -52,6 +52,15 @@ FEATURES: dict[str, tuple[float, dict[str, object]]] = {
     ),
     "5 top_logprobs": (10, {"temperature": 0, "logprobs": 5}),
     "20 top_logprobs": (10, {"temperature": 0, "logprobs": 20}),
+}
+# The bits of a weight with its share of a scale, and its settings for compressed-tensors.
+FOUR_BIT_FORMATS: dict[str, tuple[float, str, dict[str, object]]] = {
+    "INT4": (4 + 16 / 128, "pack-quantized", {"type": "int", "strategy": "group", "group_size": 128}),
+    "NVFP4": (
+        4 + 8 / 16,
+        "nvfp4-pack-quantized",
+        {"type": "float", "strategy": "tensor_group", "group_size": 16},
+    ),
 }
 
 
@@ -106,11 +115,11 @@ def attention_rows(bandwidth: float) -> Iterator[Row]:
 def expert_rows(name: str, model: ExpertShape, bandwidth: float) -> Iterator[Row]:
     shape, tokens = model.shape, 8192
     attention = model.attention_layers * baselines.attention(shape, tokens, model.value_size)
-    arithmetic = 2 * tokens * model.active_weights() / baselines.dense_rate(in_fp8=model.weight_size == 1)
+    arithmetic = 2 * tokens * model.active_weights() / baselines.dense_rate(in_fp8=model.is_fp8)
     baselines.free_memory()
     with serve_random_weights(shape, "--max-num-seqs", "64", "--max-model-len", "16384") as url:
         for count in 1, 64:
-            floor = model.step_bytes(count, CONTEXT) / bandwidth
+            floor = model.step_bytes(count, CONTEXT, baselines.bf16_bits()) / bandwidth
             target = floor + model.spare_ms * shape.layers if count == 1 else 1.3 * floor
             yield Row(name, f"step of {count}", "ms", step_ms(url, count, CONTEXT), target, floor)
         first = first_token_ms(url, tokens)
@@ -120,14 +129,27 @@ def expert_rows(name: str, model: ExpertShape, bandwidth: float) -> Iterator[Row
 
 def fp8_rows(bandwidth: float, options: argparse.Namespace) -> Iterator[Row]:
     shape, name = SHAPES[LARGE], f"{LARGE} in FP8"
-    head = VALUE_BYTES * shape.vocabulary * shape.width  # which stays in bf16
-    floor = ((shape.weight_bytes() + head) / 2 + shape.cache_bytes(CONTEXT)) / bandwidth
+    floor = (shape.weight_bytes(8, baselines.bf16_bits()) + shape.cache_bytes(CONTEXT)) / bandwidth
     with serve_random_weights(shape, "--quantization", "fp8") as url:
         yield Row(name, "step of 1", "ms", step_ms(url, 1, CONTEXT), floor + 0.014 * shape.layers, floor)
     with serve_random_weights(shape, "--quantization", "fp8", "--kv-cache-dtype", "fp8") as url:
         rate = bench(url, options.saturating, 1024, 1000, 1000)["output_throughput"]
     published = 17744 if "H200" in baselines.card() else 15220  # by TensorRT-LLM, in tokens a second
     yield Row(name, "and its cache: an output token, 1000 in and out", "µs", 1e6 / rate, 1e6 / published)
+
+
+def four_bit_rows(name: str, bandwidth: float) -> Iterator[Row]:
+    bits, layout, weights = FOUR_BIT_FORMATS[name]
+    config = {
+        "quant_method": "compressed-tensors",
+        "format": layout,
+        "config_groups": {"all": {"targets": ["Linear"], "weights": {"num_bits": 4, **weights}}},
+        "ignore": ["lm_head"],
+    }
+    shape = dataclasses.replace(SHAPES[LARGE], settings={"quantization_config": config})
+    steps = Steps(shape, bandwidth, [1, 64], [2048], bits)
+    with serve_random_weights(shape) as url:
+        yield from steps.rows(url, f"{LARGE} in {name}")
 
 
 def start_rows() -> Iterator[Row]:
@@ -143,6 +165,7 @@ def all_rows(bandwidth: float, options: argparse.Namespace) -> Iterator[Row]:
         ("attention", attention_rows(bandwidth)),
         *(("experts", expert_rows(name, model, bandwidth)) for name, model in EXPERT_SHAPES.items()),
         ("fp8", fp8_rows(bandwidth, options)),
+        *(("4-bit", four_bit_rows(name, bandwidth)) for name in FOUR_BIT_FORMATS),
         ("start", start_rows()),
         ("corners", corner_rows(bandwidth, options.tokenizer)),
     ]

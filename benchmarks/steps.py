@@ -11,23 +11,29 @@ CONTEXT = 1024
 
 
 class Steps:
-    """Make it before the server starts, which leaves cuBLAS no memory. `bandwidth` is in bytes a ms."""
+    """Make it before the server starts, which leaves cuBLAS no memory.
 
-    def __init__(self, shape: Shape, bandwidth: float, streams: Sequence[int], prompts: Sequence[int]):
+    `bandwidth` is in bytes a ms, and `bits` is the width of a layer's weight, where that is not bf16.
+    """
+
+    def __init__(
+        self, shape: Shape, bandwidth: float, streams: Sequence[int], prompts: Sequence[int], bits: float = 0
+    ):
         self.shape, self.bandwidth = shape, bandwidth
+        self.weight_bytes = shape.weight_bytes(bits or baselines.bf16_bits(), baselines.bf16_bits())
         self.gemms = {count: baselines.gemms(shape, count, with_head=True) for count in streams}
         self.prefills = {tokens: baselines.prefill(shape, tokens) for tokens in prompts}
         baselines.free_memory()
 
     def decode_row(self, url: str, name: str, streams: int, context: int) -> Row:
         cache = self.shape.cache_bytes(streams * context) / self.bandwidth
-        memory, library = self.shape.weight_bytes() / self.bandwidth + cache, self.gemms[streams] + cache
+        memory, library = self.weight_bytes / self.bandwidth + cache, self.gemms[streams] + cache
         if streams == 1:
             target = memory + 0.012 * self.shape.layers
         elif streams <= 16:
             target = library
         else:
-            target = library * (1.10 if self.shape.weight_bytes() > 10e9 else 1.25)
+            target = library * (1.10 if self.shape.width > 2048 else 1.25)
         work = f"step of {streams}" + ("" if context == CONTEXT else f" at context {context}")
         return Row(name, work, "ms", step_ms(url, streams, context), target, memory, library)
 
