@@ -1,0 +1,140 @@
+// The planner's choices from a table, and what every plan must keep to.
+#include "kernels/gemm_plan.h"
+
+#include "tests/unit/check.h"
+
+static const GpuTraits H100 = {132, 3352, true}, A100 = {108, 2039, false}, L4 = {58, 300, false};
+
+static const struct {
+    const GpuTraits *gpu;
+    GemmShape shape;
+    const char *plan;
+} CHOICES[] = {
+    // Llama-3.1-8B's four GEMMs and its head, for one stream.
+    {&H100, {1, 6144, 4096, FORMAT_BF12, .epilogue = EPILOGUE_STORE}, "skinny sm_90 8x48 k-warps 4 stages 5"},
+    {&H100,
+     {1, 4096, 4096, FORMAT_BF12, .epilogue = EPILOGUE_ADD_RMSNORM},
+     "skinny sm_90 8x32 k-warps 8 stages 4"},
+    {&H100,
+     {1, 28672, 4096, FORMAT_BF12, .epilogue = EPILOGUE_SWIGLU},
+     "skinny sm_90 8x112 k-warps 2 stages 4"},
+    {&H100,
+     {1, 4096, 14336, FORMAT_BF12, .epilogue = EPILOGUE_ADD_RMSNORM},
+     "skinny sm_90 8x16 k-warps 16 stages 4"},
+    {&H100,
+     {1, 128256, 4096, FORMAT_BF12, .epilogue = EPILOGUE_STORE_FP32},
+     "skinny sm_90 8x256 k-warps 1 stages 4"},
+    // More tokens.
+    {&H100,
+     {16, 4096, 14336, FORMAT_BF12, .epilogue = EPILOGUE_ADD_RMSNORM},
+     "skinny sm_90 16x16 k-warps 8 stages 3"},
+    {&H100, {64, 28672, 4096, FORMAT_BF12, .epilogue = EPILOGUE_SWIGLU}, "tiled sm_90 64x256"},
+    {&H100,
+     {256, 4096, 14336, FORMAT_BF12, .epilogue = EPILOGUE_ADD_RMSNORM},
+     "tiled sm_90 256x128 split-K 4 multicast"},
+    {&H100, {8192, 28672, 4096, FORMAT_BF12, .epilogue = EPILOGUE_SWIGLU}, "tiled sm_90 256x128 multicast"},
+    // Other formats.
+    {&H100,
+     {1, 28672, 4096, FORMAT_INT4, .epilogue = EPILOGUE_SWIGLU},
+     "skinny sm_90 8x112 k-warps 2 stages 5"},
+    {&H100, {1, 2112, 7168, FORMAT_FP8, .allows_w8a8 = true}, "skinny sm_90 8x16 k-warps 8 stages 5"},
+    {&H100, {2048, 6144, 4096, FORMAT_FP8, .allows_w8a8 = true}, "tiled sm_90 128x256 multicast W8A8"},
+    {&H100, {8192, 6144, 4096, FORMAT_BF16, .epilogue = EPILOGUE_STORE}, "cuBLASLt"},
+    // TMA cannot follow a ragged edge.
+    {&H100, {1, 4096, 1000, FORMAT_BF16, .epilogue = EPILOGUE_STORE}, "skinny sm_80 8x32 k-warps 8 stages 2"},
+    {&H100, {512, 50257, 768, FORMAT_BF16, .epilogue = EPILOGUE_STORE_FP32}, "cuBLASLt"},
+    // Before and after Hopper.
+    {&A100, {1, 6144, 4096, FORMAT_BF16, .epilogue = EPILOGUE_STORE}, "skinny sm_80 8x32 k-warps 4 stages 5"},
+    {&A100, {512, 6144, 4096, FORMAT_BF16, .epilogue = EPILOGUE_STORE}, "cuBLASLt"},
+    {&A100, {128, 6144, 4096, FORMAT_INT4, .can_dequantize = true}, "tiled sm_80 128x128 split-K 4"},
+    {&A100, {4096, 6144, 4096, FORMAT_INT4, .can_dequantize = true}, "cuBLASLt"},
+    {&A100, {4096, 6144, 4096, FORMAT_INT4, .can_dequantize = false}, "tiled sm_80 128x128"},
+    {&L4,
+     {8, 4096, 14336, FORMAT_FP4, .epilogue = EPILOGUE_ADD_RMSNORM},
+     "skinny sm_80 8x48 k-warps 4 stages 4"},
+};
+
+static void test_choices(void) {
+    static GemmPlanCache cache;
+    for (size_t i = 0; i < COUNT_OF(CHOICES); i++) {
+        char text[GEMM_PLAN_TEXT];
+        GemmPlan plan = gemm_plan(&CHOICES[i].shape, *CHOICES[i].gpu);
+        CHECK(strcmp(gemm_plan_describe(&plan, text), CHOICES[i].plan) == 0, "row %zu is %s", i, text);
+        for (int repeat = 0; repeat < 2 && CHOICES[i].gpu == &H100; repeat++) {
+            plan = gemm_plan_cached(&cache, &CHOICES[i].shape, H100);
+            CHECK(strcmp(gemm_plan_describe(&plan, text), CHOICES[i].plan) == 0, "row %zu is cached as %s", i,
+                  text);
+        }
+    }
+}
+
+static void check_runnable(const GemmShape *shape, GpuTraits gpu, const GemmPlan *plan) {
+    double time = gemm_estimate(shape, gpu, plan);
+    CHECK(time > 0 && isfinite(time));
+    CHECK(gpu.is_hopper || (plan->kernel != GEMM_SKINNY_SM90 && plan->kernel != GEMM_TILED_SM90));
+    CHECK(!plan->w8a8 || shape->allows_w8a8);
+    if (plan->kernel == GEMM_CUBLAS) {
+        CHECK(!shape->finishes_rmsnorm && (shape->format == FORMAT_BF16 || shape->can_dequantize));
+    } else if (is_skinny(plan->kernel)) {
+        SkinnyLayout layout = skinny_layout(shape, plan);
+        CHECK(layout.shared_bytes <= (gpu.is_hopper ? HOPPER_SLOT_BYTES : PORTABLE_SHARED_BYTES));
+        CHECK(layout.warps <= skinny_most_warps(plan->tile_tokens) && plan->tile_outputs <= SKINNY_OUTPUTS);
+        CHECK(plan->split_k == 1 || layout.blocks <= gpu.multiprocessors, "splits would wait for each other");
+    } else if (plan->split_k > 1) {
+        CHECK(sizeof(float) * plan->split_k * shape->tokens * shape->outputs <= SPLIT_SUMS_BYTES);
+    }
+}
+
+// From 1 to 2^bits, with small numbers as likely as large ones.
+static int any_size(Random *dice, int bits) {
+    return random_between(dice, 1, 1 << random_between(dice, 0, bits));
+}
+
+static void test_every_shape_has_plans_that_can_run(void) {
+    const GpuTraits gpus[] = {H100, A100, L4, {16, 480, true}}; // the last is a slice of an H100
+    Random dice = {.seed = 1};
+    for (int i = 0; i < 2000; i++) {
+        GemmShape shape = {any_size(&dice, 13),
+                           8 * any_size(&dice, 14),
+                           8 * any_size(&dice, 12),
+                           (WeightFormat)random_between(&dice, 0, FORMAT_COUNT - 1),
+                           (Epilogue)random_between(&dice, 0, EPILOGUE_ADD_RMSNORM),
+                           .can_dequantize = i % 3 == 0};
+        shape.allows_w8a8 = shape.format == FORMAT_FP8 && i % 5;
+        GpuTraits gpu = gpus[i % COUNT_OF(gpus)];
+        GemmPlan plans[MOST_GEMM_CANDIDATES];
+        int count = gemm_candidates(&shape, gpu, plans);
+        CHECK(count > 0, "%d tokens, %d by %d", shape.tokens, shape.outputs, shape.inputs);
+        for (int j = 0; j < count; j++) check_runnable(&shape, gpu, &plans[j]);
+    }
+}
+
+static void test_moe_choices(void) {
+    static const struct {
+        const GpuTraits *gpu;
+        int tokens;
+        bool allows_w8a8, is_fused;
+        const char *grouped;
+    } ROWS[] = {
+        {&H100, 4, false, true, "tiled sm_90 128x256"},
+        {&H100, 5, false, false, "tiled sm_90 128x256"},
+        {&H100, 8192, true, false, "tiled sm_90 128x256 W8A8"},
+        {&A100, 64, true, false, "tiled sm_80 32x128"},
+        {&A100, 8192, false, false, "tiled sm_80 128x128"},
+    };
+    for (size_t i = 0; i < COUNT_OF(ROWS); i++) {
+        char text[GEMM_PLAN_TEXT];
+        MoeShape shape = {ROWS[i].tokens, 128, 8, 128, true, ROWS[i].allows_w8a8}; // Qwen3-30B-A3B
+        MoePlan plan = moe_plan(&shape, *ROWS[i].gpu);
+        CHECK(plan.tries_fused_decode == ROWS[i].is_fused, "row %zu", i);
+        CHECK(strcmp(gemm_plan_describe(&plan.grouped, text), ROWS[i].grouped) == 0, "row %zu is %s", i,
+              text);
+    }
+}
+
+int main(void) {
+    test_choices();
+    test_every_shape_has_plans_that_can_run();
+    test_moe_choices();
+    return 0;
+}
