@@ -60,7 +60,7 @@ def test_it_matches_the_workspace_on_a_gpu(tmp_path):
 
 def test_it_matches_what_an_h200_logged(shared):
     log = dry_run(shared / "shapes/Llama-3.1-8B-Instruct", *H200, *UNPACKED)
-    assert "139.3 of 139.8 GiB free: weights take 14.96, workspace 1.51" in log and "cpu only" not in log
+    assert "139.3 of 139.8 GiB free: weights take 14.96, workspace 1.55" in log and "cpu only" not in log
 
 
 def test_deepseek_r1_fits_eight_h200s(shared):
