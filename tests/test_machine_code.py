@@ -23,7 +23,9 @@ def kernels(request):
     path = BUILD / f"CMakeFiles/kernels.dir/kernels/cuda/{request.param}.cu.o"
     command = [program("cuobjdump"), "-sass", "-arch", "sm_90a", path]
     environment = os.environ | {"NVDISASM_PATH": os.path.dirname(program("nvdisasm"))}
-    _, *listings = subprocess.run(command, capture_output=True, text=True, env=environment).stdout.split("Function : ")
+    _, *listings = subprocess.run(command, capture_output=True, text=True, env=environment).stdout.split(
+        "Function : "
+    )
     if not listings:
         pytest.skip("needs a build for sm_90a")
     line = re.compile(r"/\*([0-9a-f]+)\*/ +(?:@\S+ +)?([^;]*);")
@@ -54,7 +56,10 @@ def overwritten_fragments(loop):
         elif wait := re.match(r"WARPGROUP.DEPBAR.LE gsb0, 0x(\d)", instruction):
             groups = groups[-int(wait[1]) - 1 :]
         elif write := re.match(r"(\S+) (?:P\w, )?R(\d+),", instruction):
-            first, width = int(write[2]), max([1] + [size for part, size in WIDTHS.items() if part in write[1]])
+            first, width = (
+                int(write[2]),
+                max([1] + [size for part, size in WIDTHS.items() if part in write[1]]),
+            )
             if "SETP" not in write[1] and set(range(first, first + width)) & set().union(*groups):
                 yield instruction
 

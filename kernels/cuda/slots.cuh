@@ -1,8 +1,9 @@
 // Keeps Hopper's decode kernels at one block on each multiprocessor. It changes no result.
 //
-// A multiprocessor has two slots, each half of its shared memory: one for the running kernel, and one in which
-// the next fetches its weights. A block takes whichever slot comes free first. So after a kernel that left them
-// unevenly, some multiprocessors would get two blocks of the next and take twice as long, and pass that on.
+// A multiprocessor has two slots, each half of its shared memory: one for the running kernel, and one in
+// which the next fetches its weights. A block takes whichever slot comes free first. So after a kernel that
+// left them unevenly, some multiprocessors would get two blocks of the next and take twice as long, and pass
+// that on.
 #pragma once
 
 #include "kernels/cuda/primitives.cuh"

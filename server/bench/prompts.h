@@ -2,8 +2,8 @@
 #pragma once
 
 #include "base/random.h"
-#include "text/tokenizer/tokenizer.h"
 #include "server/bench/client.h"
+#include "text/tokenizer/tokenizer.h"
 
 typedef struct {
     Client *client;

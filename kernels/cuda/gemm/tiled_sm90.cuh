@@ -32,7 +32,8 @@ struct Sm90TileBlock {
     // For W8A8 a stage lies in one group.
     static constexpr int SCALE_BYTES = W8A8 ? UnitScales<FORMAT>::GROUP_BYTES : UnitScales<FORMAT>::BYTES;
 
-    // A stage starts with the weights and their scales. Then come the tile's tokens, so short tiles get more stages.
+    // A stage starts with the weights and their scales. Then come the tile's tokens, so short tiles get more
+    // stages.
     static constexpr int VALUE_BYTES = ALL_STRIPS * DEPTH * sizeof(UnitValues<FORMAT>),
                          WEIGHT_BYTES = ROUND_UP(VALUE_BYTES + ALL_STRIPS * SCALE_BYTES, sizeof(Box<1>));
     struct Stage {
@@ -113,7 +114,8 @@ __device__ void for_each_task(Block &block, Mbarrier (&ready)[TASK_SLOTS], Follo
 
 // Calls fill(output, unit) for each of a task's stages, once that is empty.
 template <typename Block, typename Fill>
-__device__ void fill_stages(Block &block, const Sm90TileJob &job, const TileTask &task, Turn &turn, Fill fill) {
+__device__ void fill_stages(Block &block, const Sm90TileJob &job, const TileTask &task, Turn &turn,
+                            Fill fill) {
     const int first_unit = task.first_unit, end_unit = task.end_unit;
     for (int output = task.first_output; output < task.end_output; output += Block::OUTPUTS) {
 #pragma unroll 1
@@ -255,8 +257,7 @@ struct Consumer {
                 const int strip = batch * BATCH / UNIT_STEPS, first_step = batch * BATCH % UNIT_STEPS;
                 if (first_step == 0) {
                     unit.load(stage.values(first_strip + strip), UnitValues<Block::FORMAT>::lane_offset(),
-                              stage.scales(first_strip + strip) +
-                                  UnitScales<Block::FORMAT>::lane_offset());
+                              stage.scales(first_strip + strip) + UnitScales<Block::FORMAT>::lane_offset());
                 }
                 uint4 weights[BATCH];
 #pragma unroll
@@ -293,8 +294,7 @@ struct Consumer {
                         load_shared(&stage.values(first_strip + strip)[i / 2].chunks[i % 2][lane_id()]);
                 uint32_t stored[2];
                 load_scales(FORMAT_FP8, stored,
-                            stage.scales(first_strip + strip) +
-                                UnitScales<FORMAT_FP8>::lane_offset());
+                            stage.scales(first_strip + strip) + UnitScales<FORMAT_FP8>::lane_offset());
                 float partial[N / 8][4];
                 fence_operands(weights);
                 wgmma_fence();
@@ -391,8 +391,7 @@ __global__ __launch_bounds__(3 * WARPGROUP, 1) void tiled_gemm_sm90(const __grid
         cp_async_wait<0>();
     } else {
         set_register_count<Block::W8A8 ? 232 : 224>();
-        Consumer<Block, Tasks::ARE_DENSE>{block, job, (warp - WARPGROUP / WARP) * Block::STRIPS}
-            .run();
+        Consumer<Block, Tasks::ARE_DENSE>{block, job, (warp - WARPGROUP / WARP) * Block::STRIPS}.run();
     }
 #endif
 }

@@ -71,7 +71,8 @@ struct UnitRegisters {
     }
 };
 
-// A fragment is loaded only when it is asked for, since a wgmma may still be reading its registers until then.
+// A fragment is loaded only when it is asked for, since a wgmma may still be reading its registers until
+// then.
 template <>
 struct UnitRegisters<FORMAT_BF16> {
     const char *values;

@@ -332,6 +332,7 @@ int launch_fused_decode(CudaDevice *device, const MoeJob &job, const Linear &rou
                                  .messages = (uint4 *)device->scratch.messages,
                                  .token_messages = 1 + job.logits_a_row + up.strips};
     if (!fits(job, layout)) return 0;
-    launch<fused_moe>(device, in_slots(device, {job.in.rows * team, THREADS, sizeof(FusedBlock)}), job, layout);
+    launch<fused_moe>(device, in_slots(device, {job.in.rows * team, THREADS, sizeof(FusedBlock)}), job,
+                      layout);
     return team;
 }
