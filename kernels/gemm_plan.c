@@ -30,6 +30,12 @@ SkinnyLayout skinny_layout(const GemmShape *shape, const GemmPlan *plan) {
     return layout;
 }
 
+int skinny_stage_cycles(const SkinnyLayout *layout, GpuTraits gpu) {
+    enum { CYCLES_A_NANOSECOND = 2 }; // at most
+    int blocks = MIN(layout->blocks, 2 * gpu.multiprocessors);
+    return CYCLES_A_NANOSECOND * blocks * (layout->stage_bytes - layout->token_bytes) / gpu.peak_gb_per_s;
+}
+
 bool linear_allows_w8a8(const Linear *linear) {
     return linear->format == FORMAT_FP8 && linear->quantizes_inputs && linear->inputs % 16 == 0 &&
            linear->group_size % (2 * UNIT_INPUTS) == 0;

@@ -83,7 +83,10 @@ typedef struct {
     int operand_bytes, stage_bytes, shared_bytes;
 } SkinnyLayout;
 
-enum { SKINNY_CONSTANT_BYTES = 8 * SKINNY_OUTPUTS + 4 * SKINNY_TOKENS + 16 * MOST_STAGES, SUMS_PADDING = 4 };
+enum {
+    SKINNY_CONSTANT_BYTES = 8 * SKINNY_OUTPUTS + 4 * SKINNY_TOKENS + 16 * (MOST_STAGES + 1),
+    SUMS_PADDING = 4
+};
 
 SHARED_INLINE int gemm_units(const GemmShape *shape) {
     return CEIL_DIV(shape->inputs, UNIT_INPUTS);
@@ -94,6 +97,9 @@ SHARED_INLINE int gemm_tiles(const GemmShape *shape, const GemmPlan *plan) {
 }
 
 SkinnyLayout skinny_layout(const GemmShape *shape, const GemmPlan *plan);
+
+// The cycles that the memory takes to bring every block one stage of weights.
+int skinny_stage_cycles(const SkinnyLayout *layout, GpuTraits gpu);
 
 bool linear_allows_w8a8(const Linear *linear);
 

@@ -89,8 +89,25 @@ static bool reserve(Device *base, const WorkLimits *limits, Error *error) {
     return device->cublas || cublas_open(device, error);
 }
 
-static void copy(Device *device, void *to, const void *from, size_t bytes) {
-    CUDA_CHECK(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cuda_of(device)->stream));
+static __global__ void copy_words(uint32_t *to, const uint32_t *from, unsigned count) {
+    const unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < count) to[i] = from[i];
+}
+
+// A kernel makes the small copies between steps, which is sooner done than handing over to a copy engine.
+static void copy(Device *base, void *to, const void *from, size_t bytes) {
+    constexpr int THREADS = 256, MOST_WORDS = 4096;
+    CudaDevice *device = cuda_of(base);
+    const size_t words = bytes / sizeof(uint32_t);
+    if (words == 0 || words > MOST_WORDS || (bytes | (size_t)to | (size_t)from) % sizeof(uint32_t)) {
+        CUDA_CHECK(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, device->stream));
+        return;
+    }
+    // It overlaps neither neighbour, since kernels read the batch before their PDL wait.
+    device->launches_serially = true;
+    launch<copy_words>(device, {CEIL_DIV((int)words, THREADS), THREADS}, (uint32_t *)to,
+                       (const uint32_t *)from, (unsigned)words);
+    device->launches_serially = true;
 }
 
 static void call_host(Device *device, void (*function)(void *context), void *context) {
@@ -209,7 +226,7 @@ extern "C" Device *cuda_device_open(const DeviceOptions *options, Error *error) 
     device->multiprocessors = gpu.multiProcessorCount;
     int kilohertz;
     CUDA_CHECK(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, options->ordinal));
-    device->peak_gb_per_s = (int)(2e-6 * kilohertz * gpu.memoryBusWidth / 8); // two transfers a clock
+    device->peak_gb_per_s = MAX((int)(2e-6 * kilohertz * gpu.memoryBusWidth / 8), 1); // two transfers a clock
     // Ask the code, not the GPU: sm_80 code on a newer GPU would not wait for its inputs.
     bool modern = code.ptxVersion >= 90 && !options->portable_kernels;
     device->has_pdl = modern;

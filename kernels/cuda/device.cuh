@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 #include <type_traits>
+#include <utility>
 
 extern "C" {
 #include "base/numbers.h"
@@ -29,7 +30,8 @@ struct CudaDevice : Device {
     Scratch scratch;
 
     GemmPlanCache plans;
-    bool slots_are_even; // the last kernel had one block on each multiprocessor; see slots.cuh
+    bool slots_are_even;    // the last kernel had one block on each multiprocessor; see slots.cuh
+    bool launches_serially; // the next kernel goes without PDL
 };
 
 static inline CudaDevice *cuda_of(Device *device) {
@@ -73,7 +75,7 @@ void launch(CudaDevice *device, Grid grid, Arguments... arguments) {
     device->slots_are_even = grid.takes_slots;
     cudaLaunchAttribute attributes[2] = {};
     unsigned count = 0;
-    if (device->has_pdl) {
+    if (!std::exchange(device->launches_serially, false) && device->has_pdl) {
         attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
         attributes[count++].val.programmaticStreamSerializationAllowed = 1;
     }

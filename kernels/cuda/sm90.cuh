@@ -99,6 +99,18 @@ struct Mbarrier {
                      "r"(phase & 1)
                      : "memory");
     }
+    // For the first phase, or until so many cycles have passed.
+    __device__ void wait_at_most(int cycles) {
+        for (const long long start = clock64(); clock64() - start < cycles; __nanosleep(20)) {
+            unsigned is_done;
+            asm volatile("{\n .reg .pred done;\n mbarrier.test_wait.parity.shared.b64 done, [%1], 0;\n"
+                         " selp.b32 %0, 1, 0, done;\n}"
+                         : "=r"(is_done)
+                         : "r"(shared_address(this))
+                         : "memory");
+            if (is_done) return;
+        }
+    }
 };
 
 // A warp's place in a ring of stages.

@@ -66,12 +66,13 @@ SHARED_INLINE uint32_t mul_bf16x2(uint32_t a, uint32_t b) {
 
 // The first (0) or second (1) of a pair, twice. On a GPU it is an operand's swizzle, and costs nothing.
 SHARED_INLINE uint32_t broadcast_half(uint32_t pair, int half) {
-    uint16_t value = (uint16_t)(pair >> 16 * half);
 #ifdef __CUDA_ARCH__
-    asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(value));
+    uint16_t halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+    asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[half]));
     return pair;
 #else
-    return value * 0x10001U;
+    return (pair >> 16 * half & 0xffff) * 0x10001U;
 #endif
 }
 

@@ -17,7 +17,7 @@ struct Operands {
     float4 row_scales[SKINNY_OUTPUTS / 4];
     uint2 biases[SKINNY_OUTPUTS / 4], gains[SKINNY_OUTPUTS / 4];
     float norm_scales[SKINNY_TOKENS];
-    uint64_t mbarriers[2][MOST_STAGES]; // of the main loop for sm_90
+    alignas(16) uint64_t mbarriers[2 * MOST_STAGES + 1]; // of the main loop for sm_90
 
     // [this block's tokens, tile_outputs / 4]
     __device__ float4 *residuals() {

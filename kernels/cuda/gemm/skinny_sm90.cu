@@ -9,6 +9,7 @@
 struct SkinnyMaps {
     CUtensorMap tokens, values, scales;
     int strip_scale_bytes; // in a stage
+    int stage_cycles;
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -21,8 +22,8 @@ struct TmaLoop {
     const SkinnyJob &job;
     const SkinnyMaps &maps;
     const SkinnyWork work;
-    Mbarrier *const full = (Mbarrier *)work.operands.mbarriers[0], *const empty =
-                                                                       (Mbarrier *)work.operands.mbarriers[1];
+    Mbarrier *const full = (Mbarrier *)work.operands.mbarriers, *const empty = full + MOST_STAGES;
+    Mbarrier &pdl_wait_ended = empty[MOST_STAGES];
     const int stages = job.plan.stages, stage_units = job.layout.stage_units,
               strips = job.plan.tile_outputs / UNIT_OUTPUTS;
     const int k_warp = uniform(warp_id() % job.plan.k_warps),
@@ -33,6 +34,8 @@ struct TmaLoop {
               scales_start = values_start + strips * stage_units * unit_bytes(FORMAT);
     const bool is_producer = threadIdx.x == job.layout.warps * WARP;
 
+    // Until the PDL wait ends, stages are asked for no faster than the memory delivers them. A whole ring at
+    // once would fill the queues, and delay the few loads of a kernel before it that is bound by latency.
     __device__ void fetch_first_weights() const {
         if (is_producer) {
             prefetch_tensor_map(maps.values);
@@ -40,13 +43,21 @@ struct TmaLoop {
 #pragma unroll 1
             for (int stage = 0; stage < stages; stage++)
                 full[stage].set_up(1), empty[stage].set_up(job.layout.warps);
-            for_each_first_stage([&](int stage, int unit) { fetch_weights(stage, unit); });
+            pdl_wait_ended.set_up(1);
+            fetch_weights(0, work.first_unit);
         }
         __syncthreads();
+        if (is_producer) {
+            for_each_first_stage([&](int stage, int unit) {
+                if (stage > 0) pdl_wait_ended.wait_at_most(maps.stage_cycles), fetch_weights(stage, unit);
+            });
+        }
+        __syncwarp();
     }
 
     template <typename Row>
     __device__ void fetch_first_tokens(Row) const {
+        if (threadIdx.x == 0) pdl_wait_ended.arrive();
         if (is_producer) for_each_first_stage([&](int stage, int unit) { fetch_tokens(stage, unit); });
         __syncwarp();
     }
@@ -152,7 +163,7 @@ static SkinnyMaps maps_of(const CudaDevice *device, const SkinnyJob &job) {
     const Linear &linear = job.gemm.linear;
     const size_t inputs = linear.inputs, units = linear_units(&linear), strips = linear_strips(&linear);
     const int stage_units = job.layout.stage_units, tile_strips = job.plan.tile_outputs / UNIT_OUTPUTS;
-    SkinnyMaps maps = {};
+    SkinnyMaps maps = {.stage_cycles = skinny_stage_cycles(&job.layout, gpu_traits(device))};
     maps.tokens =
         tensor_map(device, job.gemm.in, UNIT_INPUTS, {(size_t)job.gemm.tokens, inputs, job.layout.token_rows},
                    {units, UNIT_INPUTS, stage_units});
