@@ -173,6 +173,13 @@ inline __device__ void store_if(bool wanted, void *to, uint2 value) {
     STORE_IF("v2.b32 [%1], {%2, %3}", "r"(value.x), "r"(value.y));
 }
 
+// It does nothing before sm_90.
+inline __device__ void prefetch_l2(const uint4 *from, unsigned chunks) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(chunks * 16));
+#endif
+}
+
 // For polling.cuh.
 inline __device__ void post(uint4 *to, uint4 v) {
     asm volatile("st.volatile.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z),

@@ -199,8 +199,9 @@ static __global__ __launch_bounds__(Block::THREADS,
 // span's last on top of those wanted.
 void plan_splits(const CudaDevice *device, MlaJob *job) {
     const int spans = job->batch.decode_count, heads = job->attention.heads;
-    const bool fits_two = heads <= 16 && device->is_hopper;
-    const int room = MAX((1 + fits_two) * device->multiprocessors / CEIL_DIV(heads, 32), 1);
+    // Two blocks may share a multiprocessor. For a few spans, the next kernels make better use of that room.
+    const bool takes_two = heads <= 16 && device->is_hopper && spans > 4;
+    const int room = MAX((1 + takes_two) * device->multiprocessors / CEIL_DIV(heads, 32), 1);
     const int wanted = MAX(MIN(2 * spans <= room ? room : 2 * room, MLA_SPLIT_HEADS / heads), 1);
     job->wanted_splits = wanted;
     job->most_splits = 2 * spans <= wanted && wanted <= room ? wanted : wanted + spans;

@@ -69,6 +69,16 @@ struct TeamMember {
               down_strips = dealt(layout.down.strips, down_member, layout.down.blocks);
     const int up_rounds = CEIL_DIV(up_strips * layout.up.runs, WARPS);
 
+    // The memory is idle during routing, and the shared expert does not depend on it.
+    __device__ void prefetch_shared_expert() const {
+        const Linear &linear = job.gate_up.shared;
+        if (row > 0 || threadIdx.x != THREADS - WARP || !linear.outputs) return;
+        const int chunks = linear.outputs / UNIT_OUTPUTS * (linear.inputs / CHUNK) *
+                           format_traits(linear.format).bits,
+                  each = CEIL_DIV(chunks, team), first = member * each;
+        if (first < chunks) prefetch_l2((const uint4 *)linear.values + first, min(each, chunks - first));
+    }
+
     // It does the PDL wait on the way.
     __device__ void post_logits() const {
         const int logits = dealt(job.logits_a_row, member, team);
@@ -271,12 +281,15 @@ struct TeamMember {
     }
 };
 
-// With half of a multiprocessor's registers, it leaves room for a skinny GEMM.
-static __global__ __launch_bounds__(THREADS, 2) void fused_moe(const __grid_constant__ MoeJob job,
-                                                               const __grid_constant__ DecodeLayout layout) {
+// It must fit beside a skinny GEMM of 17 warps, five of which share a scheduler's registers. So it takes no
+// more registers than two blocks of that size could.
+static __global__ __launch_bounds__(THREADS + WARP,
+                                    2) void fused_moe(const __grid_constant__ MoeJob job,
+                                                      const __grid_constant__ DecodeLayout layout) {
     if (blockIdx.x >= job.in.rows * layout.up.blocks) return pdl_launch_dependents(), hold_slot();
     const TeamMember member = {job, layout, shared_as<FusedBlock>()};
     const bool is_padding = job.slots[member.row] < 0;
+    member.prefetch_shared_expert();
     member.post_logits();
     pdl_launch_dependents(); // only now, or the router's weights would queue behind the next kernel's
     const Run coming = member.run_of(lane_id()); // while the logits travel

@@ -73,6 +73,8 @@ inline uint4 load_streaming(const void *from) {
     return *(const uint4 *)from;
 }
 
+inline void prefetch_l2(const uint4 *, unsigned) {}
+
 template <typename Value>
 void store_if(bool wanted, void *to, Value value) {
     if (wanted) *(Value *)to = value;
