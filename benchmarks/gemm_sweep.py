@@ -80,8 +80,8 @@ def report(timings: str, most: int) -> bool:
     """Prints the worst cliffs, and returns whether there are none."""
     cases: dict[str, list[tuple[float, str]]] = defaultdict(list)
     for line in timings.splitlines()[1:]:
-        case, time, _, plan = line.split("\t")
-        cases[case].append((float(time), plan))
+        case, measured, _, plan = line.split("\t")
+        cases[case].append((float(measured), plan))
     by_matrix: dict[str, list[tuple[int, str]]] = defaultdict(list)
     for case in cases:
         name, epilogue, rows, *sizes = case.split()
