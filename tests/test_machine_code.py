@@ -1,4 +1,4 @@
-"""Hopper's machine code is free of two faults that the assembler lets pass, and that a GPU shows only rarely."""
+"""Hopper's machine code is free of two faults that the assembler lets pass, and a GPU seldom shows."""
 
 import importlib.metadata
 import os
