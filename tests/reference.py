@@ -1,6 +1,7 @@
 """Compares a server's log-probabilities with those of transformers."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -25,9 +26,25 @@ def rounded_rows(rows):
 
 def round_inputs(folder, is_chosen):
     """Has the bf16 run, which sets the bound, round the inputs of some projections to FP8 as Hopper does."""
-    for name, module in reference_models(str(folder))[1].named_modules():
+    model = reference_models(str(folder))[1]
+    for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear) and is_chosen(name):
             module.register_forward_pre_hook(lambda _, inputs: rounded_rows(inputs[0]))
+        elif name.endswith(".experts") and is_chosen(name):  # whose projections are no modules
+            model.set_experts_implementation("eager")
+            module.forward = with_rounded_linears(module.forward)
+
+
+def with_rounded_linears(forward):
+    linear = torch.nn.functional.linear
+
+    def rounding(*arguments):
+        with mock.patch(
+            "torch.nn.functional.linear", lambda rows, weight: linear(rounded_rows(rows), weight)
+        ):
+            return forward(*arguments)
+
+    return rounding
 
 
 @functools.lru_cache(maxsize=16)

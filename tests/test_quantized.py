@@ -78,6 +78,11 @@ def test_checkpoint(pair, method, model):
         check_accuracy(twin, answers_of(narrow, "-tp", ranks), NEW_TOKENS)
 
 
+def is_in_fp8(method, module):
+    """transformers holds a layer's experts in one module."""
+    return method.pack(module + ".0.down_proj" * module.endswith(".experts")) is quantizers.modelopt_fp8
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernels", [(), ("--portable-kernels",)], ids=["own", "portable"])
 @pytest.mark.parametrize("ranks", [(), ("-tp", 2)], ids=["tp1", "tp2"])
@@ -86,7 +91,7 @@ def test_checkpoint_on_a_gpu(tmp_path, method, model, ranks, kernels):
     how = METHODS[method](model == "mla")
     narrow, twin = make_pair(tmp_path, how, MODELS[model])
     if not kernels:  # ModelOpt's FP8 lets Hopper round activations
-        round_inputs(twin, lambda name: how.pack(name) is quantizers.modelopt_fp8)
+        round_inputs(twin, functools.partial(is_in_fp8, how))
     check_on_gpu(narrow, PROMPTS, NEW_TOKENS, *ranks, *kernels, reference=twin)
 
 
