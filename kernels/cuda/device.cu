@@ -89,8 +89,9 @@ static bool reserve(Device *base, const WorkLimits *limits, Error *error) {
     return device->cublas || cublas_open(device, error);
 }
 
-static __global__ void copy_words(uint32_t *to, const uint32_t *from, unsigned count) {
+static __global__ void copy_words(uint32_t *to, const volatile uint32_t *from, unsigned count) {
     const unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+    pdl_wait();
     if (i < count) to[i] = from[i];
 }
 
@@ -103,11 +104,9 @@ static void copy(Device *base, void *to, const void *from, size_t bytes) {
         CUDA_CHECK(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, device->stream));
         return;
     }
-    // It overlaps neither neighbour, since kernels read the batch before their PDL wait.
-    device->launches_serially = true;
     launch<copy_words>(device, {CEIL_DIV((int)words, THREADS), THREADS}, (uint32_t *)to,
                        (const uint32_t *)from, (unsigned)words);
-    device->launches_serially = true;
+    device->launches_serially = true; // or the next could read the batch early, before its PDL wait
 }
 
 static void call_host(Device *device, void (*function)(void *context), void *context) {
