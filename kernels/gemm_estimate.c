@@ -53,7 +53,8 @@ static double tiled_sm80_time(const GemmShape *shape, GpuTraits gpu, const GemmP
     int blocks = gemm_tiles(shape, plan) * plan->split_k, rows = MIN(shape->tokens, plan->tile_tokens);
     double unit =
         (0.19 + 0.00946 * MAX(ROUND_UP(rows, 16), WIDE_TILE / 2)) * (blocks > gpu.multiprocessors ? 1.27 : 1);
-    return 0.131 + CEIL_DIV(blocks, 2 * gpu.multiprocessors) * (1.31 + split_units(shape, plan) * unit);
+    int waves = CEIL_DIV(blocks, 2 * gpu.multiprocessors);
+    return 0.131 + waves * (1.31 + split_units(shape, plan) * unit);
 }
 
 static double tiled_sm90_time(const GemmShape *shape, GpuTraits gpu, const GemmPlan *plan) {
@@ -61,7 +62,8 @@ static double tiled_sm90_time(const GemmShape *shape, GpuTraits gpu, const GemmP
     int rows = MIN(shape->tokens, plan->tile_tokens), units = split_units(shape, plan);
 
     // With few tokens, a warpgroup's dequantising no longer hides behind the other's wgmma.
-    double wgmma = (plan->w8a8 ? 1.16e-5 : 1.83e-5) * ROUND_UP(rows * plan->tile_outputs, SM90_TILE_AREA / 4);
+    int area = ROUND_UP(rows * plan->tile_outputs, SM90_TILE_AREA / 4);
+    double wgmma = (plan->w8a8 ? 1.16e-5 : 1.83e-5) * area;
     double warpgroup = 0.0566 + (plan->w8a8 ? 0.000331 : 0.00111) * plan->tile_outputs + 0.57 * wgmma;
 
     double memory = least_time(shape, gpu, shape->format) * (shape->tokens > rows ? 1.51 : 1.11);

@@ -32,8 +32,9 @@ static bool repack_strip(const Linear *linear, const WeightRows *rows, int first
 
 void cpu_repack(Device *device, const Linear *linear, const WeightRows *rows) {
     bool is_lossy = false;
-    int threads = cpu_threads(device, (size_t)8 * rows->count * linear->inputs);
-#pragma omp parallel for reduction(|| : is_lossy) num_threads(threads)
+#pragma omp parallel for reduction(||                                                                        \
+                                   : is_lossy)                                                               \
+    num_threads(cpu_threads(device, (size_t)8 * rows->count * linear->inputs))
     for (int row = 0; row < rows->count; row += UNIT_OUTPUTS) is_lossy |= repack_strip(linear, rows, row);
     if (is_lossy && rows->is_lossy) *rows->is_lossy = 1;
 }

@@ -28,9 +28,9 @@ bool checkpoint_has(Checkpoint *checkpoint, const char *name) {
 
 int size_of_axis(const Tensor *tensor, int axis) {
     const Json *shape = json_get(tensor->entry, "shape");
-    const Json *size = json_is(shape, JSON_ARRAY) && (size_t)axis < shape->count ? &shape->items[axis] : NULL;
-    return json_is(size, JSON_INTEGER) && size->integer > 0 && size->integer < 1 << 30 ? (int)size->integer
-                                                                                       : 0;
+    if (!json_is(shape, JSON_ARRAY) || (size_t)axis >= shape->count) return 0;
+    const Json size = shape->items[axis];
+    return size.type == JSON_INTEGER && size.integer > 0 && size.integer < 1 << 30 ? (int)size.integer : 0;
 }
 
 bool has_shape(const Tensor *tensor, Shape shape) {

@@ -35,6 +35,7 @@ typedef struct {
 
 static Shape shape_of_codes(const Scheme *scheme, int rows, int columns) {
     int codes_an_element = 8 * (int)type_size(scheme->code_type) / format_traits(scheme->format).bits;
+    INVARIANT(codes_an_element > 0);
     if (scheme->layout == CODES_GPTQ) return SHAPE(columns / codes_an_element, rows);
     if (scheme->layout == CODES_AWQ) return SHAPE(columns, CEIL_DIV(rows, codes_an_element));
     return SHAPE(rows, columns / codes_an_element);

@@ -126,6 +126,7 @@ bool logprobs_write(Logprobs *logprobs, Buffer *out, size_t end) {
         buffer_append(out, STR("null"));
         return true;
     }
+    INVARIANT((size_t)logprobs->last_list < COUNT_OF(openings));
     for (; logprobs->list <= logprobs->last_list; logprobs->list++, logprobs->next = 0) {
         if (!logprobs->next) buffer_append(out, str_from(openings[logprobs->list]));
         for (; logprobs->next < logprobs->count; logprobs->next++) {

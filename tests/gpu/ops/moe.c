@@ -127,6 +127,20 @@ static void check_experts(Pair *pair, const ExpertsShape *shape, const TwinExper
     twin_download(pair, out[1]);
 }
 
+static void check_shape(Pair *pair, const ExpertsShape *shape) {
+    const int row_counts[] = {1, 4, 5, 31, 150, 2, 33, 64, 700};
+    TwinExperts *experts = twin_experts(pair, shape);
+    // Sides that round their own inputs could choose differently, unless there is no choice.
+    bool has_no_choice = shape->routing.chosen == shape->routing.count;
+    TwinLinear before =
+        has_no_choice ? twin_linear(pair, shape->width, shape->width, false, PLAIN_BF16) : (TwinLinear){0};
+    for (size_t r = 0; r < (pair->quick ? 5 : COUNT_OF(row_counts)); r++) {
+        if (pair->without_library && row_counts[r] > SKINNY_TOKENS) continue;
+        check_experts(pair, shape, experts, row_counts[r], has_no_choice ? &before : NULL);
+    }
+    free(experts);
+}
+
 void test_moe(Pair *pair) {
     const Routing grouped = {24, 4, true, 4, 2, true, 1.5F}, r1 = {256, 8, true, 8, 4, true, 1.5F};
     const Encoding blocks = {FORMAT_FP8, 128}, packed = {FORMAT_BF12, 0}, int4 = {FORMAT_INT4, 32},
@@ -195,18 +209,5 @@ void test_moe(Pair *pair) {
          272,
          .shared_encoding = {FORMAT_FP8, 0}},
     };
-    const int row_counts[] = {1, 4, 5, 31, 150, 2, 33, 64, 700};
-    for (const ExpertsShape *shape = shapes; shape < shapes + (pair->quick ? 13 : COUNT_OF(shapes));
-         shape++) {
-        TwinExperts *experts = twin_experts(pair, shape);
-        // Sides that round their own inputs could choose differently, unless there is no choice.
-        bool has_no_choice = shape->routing.chosen == shape->routing.count;
-        TwinLinear before = has_no_choice ? twin_linear(pair, shape->width, shape->width, false, PLAIN_BF16)
-                                          : (TwinLinear){0};
-        for (size_t r = 0; r < (pair->quick ? 5 : COUNT_OF(row_counts)); r++) {
-            if (pair->without_library && row_counts[r] > SKINNY_TOKENS) continue;
-            check_experts(pair, shape, experts, row_counts[r], has_no_choice ? &before : NULL);
-        }
-        free(experts);
-    }
+    for (size_t i = 0; i < (pair->quick ? 13 : COUNT_OF(shapes)); i++) check_shape(pair, &shapes[i]);
 }
