@@ -54,6 +54,7 @@ enum {
 
     PORTABLE_SHARED_BYTES = 99 << 10, // the most that sm_86 and sm_120 give a block
     HOPPER_SLOT_BYTES = 112 << 10,
+    SMALL_GEMM_BYTES = 60 << 10,  // of shared memory, up to which a GEMM need not take a whole slot
     MESSAGE_BYTES = 64 << 10,     // of scratch for each multiprocessor, in which blocks exchange partial sums
     SPLIT_SUMS_BYTES = 32 << 20,  // of scratch for the tiled kernels' partial sums
     MOST_SM80_TILED_TOKENS = 384, // with no more in a step, it never pays to dequantise for cuBLASLt

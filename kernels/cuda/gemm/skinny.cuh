@@ -227,8 +227,9 @@ __device__ void run_skinny(const SkinnyJob &job, MakeLoop make_loop) {
 template <int MOST_TOKENS, typename Launch>
 void with_skinny_kernel(const CudaDevice *device, const SkinnyJob &job, int extra_warps, Launch launch) {
     const SkinnyLayout &layout = job.layout;
-    const Grid grid =
-        in_slots(device, {layout.blocks, (layout.warps + extra_warps) * WARP, (size_t)layout.shared_bytes});
+    Grid grid = {layout.blocks, (layout.warps + extra_warps) * WARP, (size_t)layout.shared_bytes};
+    // Among MLA's small kernels, a small GEMM does better to leave them its room than to even out the slots.
+    if (device->slots_are_even || layout.shared_bytes > SMALL_GEMM_BYTES) grid = in_slots(device, grid);
     with_format(job.gemm.linear.format, [&](auto format) {
         if (job.plan.tile_tokens == 8) return launch(format, std::integral_constant<int, 8>(), grid);
         if (job.plan.tile_tokens == 16) return launch(format, std::integral_constant<int, 16>(), grid);
