@@ -29,7 +29,8 @@ def figures(log):
 
 def real_start(folder, *flags):
     """Its figures, and the GiB that one rank has written to."""
-    with serve(folder, *flags) as server:
+    frees_at_once = {"ASAN_OPTIONS": "quarantine_size_mb=0"}
+    with serve(folder, *flags, env=frees_at_once) as server:
         return figures(server.log), int(status_of(workers_of(server)[0])["RssAnon"].split()[0]) / 2**20
 
 
@@ -58,7 +59,8 @@ def test_it_matches_the_workspace_on_a_gpu(tmp_path):
         assert workspace > 0.7 and figures(server.log)[1] == pytest.approx(workspace, abs=0.021)
 
 
-def test_it_matches_what_an_h200_logged(shared):
+def test_it_matches_what_hopper_cards_logged(shared):
+    """An H200 logged this memory. An H100 logged these weights, and measured a workspace of 1.54."""
     log = dry_run(shared / "shapes/Llama-3.1-8B-Instruct", *H200, *UNPACKED)
     assert "139.3 of 139.8 GiB free: weights take 14.96, workspace 1.55" in log and "cpu only" not in log
 
