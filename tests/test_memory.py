@@ -6,6 +6,7 @@ import re
 import resource
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -145,9 +146,15 @@ def test_a_reply_that_outgrows_all_memory_fails_alone(tmp_path, n):
     """Unasked, the model writes only a token of 8 kB."""
     long = END_OF_TURN + 1
     model = make_scripted_model(tmp_path, otherwise=long, vocab_size=long + 1, max_position_embeddings=4096)
-    with serve(add_tokens(model, ["long" * 2000]), *CPU, "--max-queued-bytes", "16M") as server:
-        error = refusal(server, COMPLETIONS, 429, prompt="b", n=n, max_tokens=4000)
-        assert "outgrown the memory" in error["message"]
+    with (
+        serve(add_tokens(model, ["long" * 2000]), *CPU, "--max-queued-bytes", "16M") as server,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        body = {"prompt": "b", "n": n, "max_tokens": 4000}
+        errors = [pool.submit(refusal, server, COMPLETIONS, 429, **body) for _ in range(20)]
+        while not errors[-1].done():  # a connection that comes at the moment of a failure is served too
+            assert call(server, "GET", "/health").status == 200
+        assert all("outgrown the memory" in error.result()["message"] for error in errors)
         assert complete(server, "b", max_tokens=2)["text"] == "long" * 4000
 
 

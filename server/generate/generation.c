@@ -30,8 +30,13 @@ typedef struct Generation {
     LIST_ENTRY(Generation) link;
 } Generation;
 
-static void generation_free(Generation *generation) {
+static void free_choices(Generation *generation) {
     for (int i = 0; i < generation->choice_count; i++) choice_free(&generation->choices[i]);
+    generation->choice_count = 0;
+}
+
+static void generation_free(Generation *generation) {
+    free_choices(generation);
     response_free(&generation->response);
     request_free(generation->request);
     free(generation);
@@ -42,8 +47,18 @@ static void retire(Generation *generation) {
     generation_free(generation);
 }
 
+// The reply's memory does not wait for the engine's last events: while it overdraws the quota, new connections
+// are closed.
 static void retire_if_over(Generation *generation) {
-    if (generation->running_lanes == 0 && !generation->response.connection) retire(generation);
+    if (generation->response.connection) return;
+    if (generation->running_lanes == 0) {
+        retire(generation);
+        return;
+    }
+    meter_start_unlimited(&generation->request->holding);
+    free_choices(generation);
+    meter_stop();
+    holding_settle(&generation->request->holding);
 }
 
 static void cancel(const Lane *lane) {
