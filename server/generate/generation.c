@@ -47,8 +47,8 @@ static void retire(Generation *generation) {
     generation_free(generation);
 }
 
-// The reply's memory does not wait for the engine's last events: while it overdraws the quota, new connections
-// are closed.
+// The reply's memory does not wait for the engine's last events: while it overdraws the quota, new
+// connections are closed.
 static void retire_if_over(Generation *generation) {
     if (generation->response.connection) return;
     if (generation->running_lanes == 0) {
