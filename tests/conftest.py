@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -31,6 +32,12 @@ def why_no_gpu(test):
     if was_built_with("LOCKSTEP_CUDA:BOOL=OFF"):
         return f"{BUILD} was built without CUDA"
     return None if has_gpu() else "no NVIDIA GPU"
+
+
+def pytest_configure():
+    # Under nohup, servers would inherit an ignored SIGHUP. They do not inherit a handler.
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def pytest_collection_modifyitems(items):
